@@ -1,0 +1,73 @@
+"""What this job really has: cores, memory, a device and its number formats."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import joblib
+import psutil
+import torch
+
+from cli import Refusal
+
+
+def cores() -> int:
+    """joblib follows CPU affinity and container quotas; Slurm need not enforce either."""
+    return max(1, min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK") or sys.maxsize)))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [psutil.virtual_memory().available, 2**20 * int(os.environ.get("SLURM_MEM_PER_NODE") or 0)]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        limits.append(int(limit))
+    return min(limit for limit in limits if limit)
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    if name not in known:
+        raise Refusal(f"there is no device {name!r} here, only {', '.join(known)}")
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def configure(threads: int = 1) -> None:
+    """Work is spread over single-threaded workers, which do not stall each other when a core is taken."""
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # Adam's moments of rare words decay into denormals, which are slow
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # Keep freed activations in the heap: returning them to the kernel costs a page fault per reuse.
+        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """An ordered map that works only a little ahead, so that memory does not grow with the input."""
+    pending: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for item in items:
+                pending.append(pool.submit(function, item))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,148 @@
+"""A model's inputs, served by row number: vectors, images or tokens.
+
+`take` gets rows as (runs, examples); one run's rows may stand for all runs of a stack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+
+import hardware
+from cli import Refusal
+from encoders import Ragged, send
+from methods import Array, starts
+
+CPU = torch.device("cpu")
+
+
+class Vectors:
+    def __init__(self, values: Array, device: torch.device) -> None:
+        self.values, self.rows_device = torch.from_numpy(values).to(device), device
+        self.shape = values.shape[1:]
+
+    def take(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+        """With `weights`, (runs, examples, members), each example is a weighted sum of consecutive rows."""
+        bags = rows.view(-1, 1 if weights is None else weights.shape[2])
+        per_row = None if weights is None else weights.view(bags.shape)
+        return F.embedding_bag(bags, self.values, mode="sum", per_sample_weights=per_row).view(len(rows), -1, *self.shape)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.values[None, start:stop]
+
+    def sketch(self, rows: Array) -> Tensor:
+        """Vectors whose distances stand for the distances between these inputs."""
+        return self.values[rows].cpu()
+
+
+class ImageFiles:
+    """Decodes on demand, like an array of (images, size, size, 3) bytes."""
+
+    def __init__(self, paths: Sequence[str], size: int, crop: str | None, threads: int = 1) -> None:
+        self.paths, self.size, self.crop, self.threads = paths, size, crop, threads
+        self.shape = (len(paths), size, size, 3)
+
+    def __getitem__(self, rows: Array) -> Array:
+        paths = [self.paths[row] for row in rows]
+        return np.stack(
+            list(hardware.in_threads(self._decode, paths, self.threads) if self.threads > 1 else map(self._decode, paths))
+        )
+
+    def _decode(self, path: str) -> Array:
+        try:
+            with Image.open(path) as file:
+                file.draft("RGB", (2 * self.size, 2 * self.size))  # large JPEGs decode at a fraction of their size
+                image = ImageOps.exif_transpose(file)
+                if image.mode.startswith("I;16"):  # convert() would clip these to white
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                image = image.convert("RGB")
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise Refusal(f"cannot read the image {path}: {error}") from error
+        whole = np.array(image.size)
+        kept = {"centre": whole * 224 / 256, "square": np.full(2, whole.min())}.get(self.crop or "", whole)
+        box = (*(whole - kept) / 2, *(whole + kept) / 2)
+        return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR, box))
+
+
+class Images:
+    """Channels come last, which is what the convolutions run fastest on. No `mean` standardises each image."""
+
+    def __init__(
+        self, pixels: Array | ImageFiles, mean: list[float] | None, std: list[float] | None, device: torch.device
+    ) -> None:
+        self.streamed = isinstance(pixels, ImageFiles | np.memmap)
+        self.pixels = pixels if self.streamed else torch.as_tensor(pixels).to(device)
+        self.shape, self.device, self.rows_device = pixels.shape[1:], device, CPU if self.streamed else device
+        self.thumbnails: Images | None = None
+        # Expanded to an image's size, because broadcasting over three channels is slow.
+        self.mean, self.std = (
+            None if values is None else torch.tensor(values, device=device).expand(self.shape).contiguous()
+            for values in (mean, std)
+        )
+
+    def take(self, rows: Tensor) -> Tensor:
+        if isinstance(self.pixels, Tensor):
+            images = self.pixels.index_select(0, rows.flatten()).float()
+        else:
+            images = send(self.pixels[rows.flatten().numpy()], self.device).float()
+        mean, std = self.mean, self.std
+        if mean is None or std is None:
+            std, mean = torch.std_mean(images, (1, 2), keepdim=True)
+            std = torch.where(std > 0, std, 1)
+        return images.sub_(mean).div_(std).unflatten(0, rows.shape)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.take(torch.arange(start, stop, device=self.rows_device)[None])
+
+    def sketch(self, rows: Array) -> Tensor:
+        source = self.thumbnails or self
+        chunks = (source.take(chunk[None])[0] for chunk in torch.as_tensor(rows).to(source.rows_device).split(64))
+        return torch.cat([F.adaptive_avg_pool2d(x.movedim(3, 1), min(16, x.shape[1])).flatten(1).cpu() for x in chunks])
+
+
+def augment(images: Tensor, kind: str, draws: Tensor) -> Tensor:
+    """Shifts each image by up to a 14th of its size, or turns and mirrors it. `draws` has three uniforms an image."""
+    height, width, channels = images.shape[-3:]
+    first, second, third = draws[..., None, None].unbind(2)
+    y, x = torch.arange(height, device=images.device)[:, None], torch.arange(width, device=images.device)
+    if kind == "shift":
+        reach = max(1, height // 14)
+        y = (y + (first * (2 * reach + 1)).long() - reach).clamp(0, height - 1)
+        x = (x + (second * (2 * reach + 1)).long() - reach).clamp(0, width - 1)
+    else:
+        y, x = torch.where(first < 0.5, y, height - 1 - y), torch.where(second < 0.5, x, width - 1 - x)
+        if height == width:
+            y, x = torch.where(third < 0.5, y, x), torch.where(third < 0.5, x, y)
+    source = (y * width + x).flatten(2)[..., None].expand(-1, -1, -1, channels)
+    return images.flatten(2, 3).gather(2, source).view(images.shape)
+
+
+class Tokens:
+    rows_device = CPU
+
+    def __init__(self, texts: Ragged, vocabulary_size: int = 0) -> None:
+        self.texts, self.first = texts, starts(texts.lengths)
+        self.shape = (vocabulary_size,)
+
+    def take(self, rows: Tensor) -> Ragged:
+        chosen = rows.flatten().numpy()
+        lengths = self.texts.lengths[chosen]
+        positions = np.repeat(self.first[chosen] - starts(lengths), lengths) + np.arange(lengths.sum())
+        return Ragged(self.texts.ids[positions], lengths)
+
+    def span(self, start: int, stop: int) -> Ragged:
+        lengths = self.texts.lengths[start:stop]
+        return Ragged(self.texts.ids[self.first[start] : self.first[start] + lengths.sum()], lengths)
+
+    def sketch(self, rows: Array) -> Tensor:
+        ids, lengths = self.take(torch.as_tensor(rows))
+        counts = np.bincount(np.repeat(np.arange(len(rows)), lengths) * 512 + ids % 512, minlength=512 * len(rows))
+        return F.normalize(torch.from_numpy(counts).float().view(-1, 512))
+
+
+Inputs = Vectors | Images | Tokens

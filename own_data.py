@@ -1,0 +1,161 @@
+"""A user's table or .npz file as a Dataset."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import columns
+from cli import Refusal
+from methods import Array
+from schema import MAX_CLASSES, TEST, TRAIN, UNUSED, VAL, Dataset, assemble, name_key, random_split, rarest_set
+from table_files import as_numbers, as_text, match_name, read_table
+
+SPLIT_WORDS = {
+    **dict.fromkeys(["0", "train", "training"], TRAIN),
+    **dict.fromkeys(["1", "val", "valid", "validation", "dev"], VAL),
+    **dict.fromkeys(["2", "test", "testing"], TEST),
+}
+
+
+def read_arrays(path: Path, names: list[str]) -> list[Array]:
+    """The named arrays of an .npz; the first is the inputs, checked and in a dtype that models take."""
+    try:
+        with zipfile.ZipFile(path), np.load(path) as file:
+            if absent := [name for name in names if name not in file]:
+                raise Refusal(f"{path} has no array {absent[0]!r}; it needs {', '.join(names)}")
+            x, *others = (file[name] for name in names)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise Refusal(f"cannot read {path} as an .npz of numbers and strings: {error}") from error
+    if x.ndim not in (2, 4) or x.dtype.kind not in "biuf" or not x.size:
+        raise Refusal(f"x in {path} must be numbers, n x d or n x channels x h x w, not {x.dtype} of shape {x.shape}")
+    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4:
+        raise Refusal(f"x in {path} has shape {x.shape}, with channels last; save x.transpose(0, 3, 1, 2)")
+    if x.ndim == 2 or x.dtype != np.uint8:
+        with np.errstate(over="ignore", invalid="ignore"):
+            x = np.ascontiguousarray(x, np.float32)
+            finite = np.isfinite(x.reshape(len(x), -1).sum(axis=1))
+        if not finite.all():
+            raise Refusal(f"x in {path} is NaN, infinite or too large in row {finite.argmin()}")
+    for name, values in zip(names[1:], others, strict=True):
+        if values.shape not in ((len(x),), (len(x), 1)):
+            raise Refusal(f"{name} in {path} has shape {values.shape}, but x has {len(x)} rows")
+        if values.dtype.kind == "f" and np.isnan(values).any():
+            raise Refusal(f"{name} in {path} is missing (NaN) in row {np.isnan(values).argmax()}")
+    return [x, *(values.ravel().astype(str) if values.dtype.kind == "S" else values.ravel() for values in others)]
+
+
+def from_npz(path: Path) -> Dataset:
+    x, y, domain, split = read_arrays(path, ["x", "y", "domain", "split"])
+    if not (known := np.isin(split, [TRAIN, VAL, TEST])).all():
+        raise Refusal(f"split in {path} holds {split[~known][0].item()!r}; use 0 train, 1 validation, 2 test")
+    return assemble(x, "vectors" if x.ndim == 2 else "pixels", y, domain, split)
+
+
+def from_table(path: Path, args: Namespace) -> Dataset:
+    if not args.label:
+        raise Refusal(f"say which column of {path.name} to predict, with --label")
+    kind = "text" if args.text else "image" if args.image else "codes" if args.codes else "table"
+    named_inputs = args.codes or [name for name in (args.text, args.image) if name]
+    roles = [name for name in (args.label, args.domain, args.split, args.keep_together) if name]
+    set_aside = [*roles, *args.groups, *args.drop]
+    if args.label in [*roles[1:], *args.groups, *named_inputs]:
+        raise Refusal(f"the label column {args.label!r} cannot also be an input, a domain or a split")
+    wanted = [*set_aside, *named_inputs, *args.keep, *args.categorical]
+    frame = read_table(path, wanted, [*roles, *named_inputs], args.encoding, args.decimal)
+
+    labels = _labels(frame[args.label], args.label, args.positive)
+    sets = pd.DataFrame({name: columns.as_flags(frame[name], name) for name in args.groups}) if args.groups else None
+    if sets is not None:
+        domains = pd.Series(rarest_set(sets, np.ones(len(frame), bool)))  # for now, only to stratify the split
+    else:
+        domains = _names(frame[args.domain]).replace("", "(missing)") if args.domain else pd.Series("all", frame.index)
+    split, notes = _split(frame, labels, domains, args)
+    if not (split == TRAIN).any():
+        raise Refusal("the training split is empty")
+    if sets is not None:
+        domains = pd.Series(rarest_set(sets, split == TRAIN))
+
+    if kind == "table":
+        candidates = frame[[name for name in frame if name not in set_aside or name in args.keep and name != args.label]]
+        codes = pd.factorize(labels)[0]
+        inputs, typing = columns.type_columns(candidates, split == TRAIN, codes, args.keep, args.categorical)
+    else:
+        inputs, typing = input_columns(frame, named_inputs, kind, path), [f"Input ({kind}): {', '.join(named_inputs)}"]
+    return assemble(inputs, kind, labels, domains, split, sets=sets, notes=typing + notes)
+
+
+def input_columns(frame: pd.DataFrame, names: list[str], kind: str, table: Path) -> pd.DataFrame:
+    """Text, codes or image paths. A relative path starts at the table's folder."""
+    inputs = pd.DataFrame({name: as_text(frame[name]) for name in names})
+    if kind == "image":
+        if (blank := inputs[names[0]] == "").any():
+            raise Refusal(f"data row {blank.idxmax() + 1} has no image path")
+        folder = table.absolute().parent
+        inputs[names[0]] = [str(folder / name.replace("\\", "/")) for name in inputs[names[0]]]
+    return inputs
+
+
+def _names(column: pd.Series) -> pd.Series:
+    """Labels or domains as text. A column of whole numbers reads the same when saved as 1.0 or 1,0."""
+    text = as_text(column)
+    whole = text.drop_duplicates().str.fullmatch(r"(-?\d+([.,]00?)?)?").all()
+    return text.str.replace(r"[.,]0+$", "", regex=True) if whole else text
+
+
+def _labels(column: pd.Series, name: str, positive: list[str]) -> pd.Series:
+    labels = _names(column)
+    distinct = labels.drop_duplicates()
+    if len(distinct) > MAX_CLASSES and not positive:
+        raise Refusal(f"the label {name!r} has {len(distinct):,} classes; the limit is {MAX_CLASSES:,}")
+    values, strays = as_numbers(distinct)
+    numeric = strays.empty and values.count() > 1  # among words, "None" or "NA" is a class like any other
+    if (missing := labels.isin(["", "?", *(distinct[values.isna()] if numeric else [])])).any():
+        raise Refusal(f"{missing.sum():,} rows have no label in {name!r}; the first is data row {missing.idxmax() + 1}")
+    if len(distinct) == 1:
+        raise Refusal(f"every row has the class {distinct.iloc[0]!r} in {name!r}; at least two classes are needed")
+    if not positive:
+        return labels
+    chosen = [match_name(value, distinct.tolist(), "class") for value in positive]
+    joined = " or ".join(chosen)
+    return pd.Series(np.where(labels.isin(chosen), joined, f"not {joined}"))
+
+
+def _split(frame: pd.DataFrame, labels: pd.Series, domains: pd.Series, args: Namespace) -> tuple[Array, list[str]]:
+    split = np.full(len(frame), TRAIN)
+    if args.split:
+        words = _names(frame[args.split])
+        known = {word: SPLIT_WORDS.get(name_key(word)) for word in words.unique()}
+        if odd := [word for word, meaning in known.items() if meaning is None or word.startswith("-")]:
+            raise Refusal(f"the split column {args.split!r} holds {odd[0]!r}; use train, val and test, or 0, 1 and 2")
+        split = words.map(known).to_numpy(int, copy=True)
+        shares = {} if (split == VAL).any() else {VAL: 0.15}
+        note = f"Split: by {args.split}" + (", with 15% of the training rows for validation" if shares else "")
+    elif args.test_domains:
+        if not args.domain:
+            raise Refusal("--test-domains needs --domain")
+        held_out = [match_name(value, domains.unique().tolist(), "domain") for value in args.test_domains]
+        split[domains.isin(held_out)] = TEST
+        shares, note = {VAL: 0.15}, f"Split: testing on {', '.join(held_out)}; 15% of the other rows for validation"
+    else:
+        shares, note = {VAL: 0.15, TEST: 0.2}, f"Split: at random, 65/15/20 (--data-seed {args.data_seed})"
+
+    notes, unit = [note], np.arange(len(frame))
+    if args.keep_together:
+        owners = _names(frame[args.keep_together])
+        unit = np.where(owners == "", len(frame) + unit, pd.factorize(owners)[0])
+        latest = pd.Series(split).groupby(unit).transform("max").to_numpy()
+        if shared := np.count_nonzero(split < latest):
+            notes.append(f"Left out: {shared:,} rows whose {args.keep_together} also occurs in a later split")
+        split[split < latest] = UNUSED
+    pool = np.flatnonzero(split == TRAIN)
+    if shares and len(pool):
+        _, first, member = np.unique(unit[pool], return_index=True, return_inverse=True)
+        strata = pd.factorize(labels.iloc[pool])[0] * len(pool) + pd.factorize(domains.iloc[pool])[0]
+        split[pool] = random_split(strata[first], shares, args.data_seed)[member]
+    return split, notes
