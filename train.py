@@ -11,7 +11,7 @@ import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -24,6 +24,9 @@ from cli import Refusal
 from records import SCORES
 from schema import Dataset, describe
 from settings import Run
+
+if TYPE_CHECKING:
+    import torch
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -65,9 +68,15 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def plan(dataset: Dataset, args: argparse.Namespace, has_bf16: bool) -> tuple[settings.Settings, list[Run]]:
-    defaults = settings.defaults_for(dataset, args)
-    shared = settings.resolve(dataset, args, defaults, has_bf16)
+def plan(dataset: Dataset, args: argparse.Namespace) -> tuple[settings.Settings, list[Run], torch.device]:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads yield soon, in case another process wants the core
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    # These import torch, which takes seconds: --help and bad input should not wait for it.
+    import encoders
+    import hardware
+
+    device, defaults = hardware.pick_device(args.device), settings.defaults_for(dataset, args)
+    shared = settings.resolve(dataset, args, defaults, hardware.has_bf16(device))
     rows = dict.fromkeys(settings.fit_to_model(row, shared) for row in grid.expand(args, dataset, defaults))
     reasons = {row: grid.obstacle(row, dataset) or settings.model_obstacle(row, shared, dataset) for row in rows}
     skipped = [f"{grid.label(row)} cannot run: {reason}" for row, reason in reasons.items() if reason]
@@ -75,8 +84,11 @@ def plan(dataset: Dataset, args: argparse.Namespace, has_bf16: bool) -> tuple[se
         raise Refusal(skipped[0])
     for line in skipped:
         print(line)
+    if shared.encoder:
+        name = encoders.full_name(shared.encoder)
+        shared = replace(shared, encoder=name, encoder_version=encoders.version(name))
     grid_points = itertools.product(dict.fromkeys(args.seed), dict.fromkeys(args.lr or [defaults["lr"]]), rows)
-    return shared, [Run(row, lr, seed) for seed, lr, row in grid_points if not reasons[row]]
+    return shared, [Run(row, lr, seed) for seed, lr, row in grid_points if not reasons[row]], device
 
 
 def results_table(summaries: list[dict[str, Any]], runs: list[Run]) -> str:
@@ -111,18 +123,9 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def train_on(dataset: Dataset, args: argparse.Namespace) -> None:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads yield soon, in case another process wants the core
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    # These import torch, which takes seconds: --help and bad input should not wait for it.
-    import encoders
-    import hardware
+    shared, runs, device = plan(dataset, args)
     import sweep
 
-    device = hardware.pick_device(args.device)
-    shared, runs = plan(dataset, args, hardware.has_bf16(device))
-    if shared.encoder:
-        name = encoders.full_name(shared.encoder)
-        shared = replace(shared, encoder=name, encoder_version=encoders.version(name))
     model = " on ".join(filter(None, [shared.model, shared.encoder]))
     print(f"Model: {model}; {shared.steps:,} steps of {shared.batch_size}; {shared.precision} on {device}")
     summaries = sweep.run_grid(dataset, shared, runs, args.results, args.cache_dir, device, args.save, args.shard, args.workers)
