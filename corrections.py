@@ -67,8 +67,7 @@ def to_unlabelled_test_rows(head: Head, dataset: Dataset, _: Sampler) -> Candida
 
 
 def to_recent_shares(head: Head, dataset: Dataset, sampler: Sampler) -> Candidates:
-    trained_on = np.bincount(dataset.index.group_class, sampler.shares)
-    return [(head.weight, head.bias + np.log(recent_shares(dataset) / np.maximum(trained_on, 1e-9)))]
+    return [(head.weight, head.bias + np.log(recent_shares(dataset) / np.maximum(sampler.class_shares, 1e-9)))]
 
 
 def refit_half(dataset: Dataset) -> Array:

@@ -72,6 +72,7 @@ DATASETS = {
         ),
         {name: MNIST + name for name in ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")},
         rows=60_000,
+        defaults={"models": {"cnn": {"augment": "shift", "lr": 2e-3}}},
         finetune=_paper("resnet50", "sgd", 1e-3, 1e-4, 16, "mixup", epochs=300),
     ),
     "waterbirds": Entry(
@@ -205,7 +206,7 @@ def load(name: str, args: Namespace, shift: float | None = None) -> Dataset:
 
     if entry is USER_FILE:
         dataset = own_data.from_table(path, args) if is_table else own_data.from_npz(path)
-        dataset.source, name = name, path.name.lstrip(".").split(".")[0]
+        dataset.source, name = name, args.name or path.name.lstrip(".").split(".")[0]
     elif entry.files:
         dataset = _benchmark(name, args, shift)
     else:

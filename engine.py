@@ -141,6 +141,8 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
     settings, dataset, method, seeds = job.settings, job.dataset, runs[0].method, [run.seed for run in runs]
     model = Stack(settings, job.inputs.shape, dataset.trained_classes, seeds).to(job.device)
     samplers = [grid.sampler(run.method, dataset) for run in runs]
+    if not method.adjust:  # there the loss adds the prior
+        model.start_at_prior(np.stack([sampler.class_shares for sampler in samplers]))
     objective = OBJECTIVES[method.objective](Setup(model, samplers, seeds))
     optimizer = Optimizer([w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad], settings)
     batches = Batches(job.inputs, samplers, seeds, settings, job.device)

@@ -28,6 +28,7 @@ def add_data_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("your own table").add_argument
     add("--label", metavar="COL", help="the column to predict")
+    add("--name", help="what results call this data (default: the file's name)")
     add("--positive", nargs="+", default=[], metavar="V", help="make two classes: these labels against the rest")
     add("--keep-together", metavar="COL", help="rows that share this column (a patient, say) stay in one split")
     add("--drop", nargs="+", default=[], metavar="COL", help="columns to leave out")

@@ -265,10 +265,14 @@ class Sampler:
             shares += chance * index.sizes * index.eligible_total(pull, criterion).clip(0)  # eligibility is mutual
         return shares
 
-    @property
+    @cached_property
     def shares(self) -> Array:
         """The exact share of each group in what the method trains on: anchors and partners averaged."""
         return (self.anchor_shares + self.partner_shares) / 2 if self.criteria else self.anchor_shares
+
+    @property
+    def class_shares(self) -> Array:
+        return np.bincount(self.index.group_class, self.shares)
 
     def draw(self, chance: Chance) -> Array:
         """Row numbers, (members, steps, batch). A mixed method has two members, any other has one."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import encoders
 from encoders import Ragged, send
-from methods import WEIGHTS, starts
+from methods import WEIGHTS, Array, starts
 from settings import FINE_TUNED, Settings
 
 MLP_WIDTH, BAG_WIDTH, CNN_WIDTH = 128, 64, 32
@@ -147,6 +147,11 @@ class Stack(nn.Module):
         self.weight = init(classes, self.body.width, fan_in=self.body.width)
         self.bias = init(classes, 1, fan_in=self.body.width)
         self.autocast = settings.precision == "bf16" and (self.pretrained or settings.model == "cnn")
+
+    def start_at_prior(self, class_shares: Array) -> None:
+        """An unlearned bias acts like balanced classes, and would win early checkpoints a worst-group score."""
+        log_shares = torch.from_numpy(np.log(class_shares + 1e-6)).to(self.bias)
+        self.bias.detach().add_((log_shares - log_shares.mean(1, keepdim=True))[..., None])
 
     def features(self, x: Any) -> Tensor:
         if not self.autocast:

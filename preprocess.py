@@ -54,7 +54,7 @@ class Preprocessor:
         elif kind == "text":
             return self._tokens(raw)
         elif kind != "vectors":
-            return self._images(raw, check=True)
+            return self._images(raw, repeatedly=True)
         return Vectors(self._standardise(raw), self.device)
 
     def _fit(self, key: str, fit: Callable[[], Any]) -> Any:
@@ -88,21 +88,21 @@ class Preprocessor:
     def _tokens(self, raw: pd.DataFrame) -> Tokens:
         return Tokens(encoders.tokenize(str(self.settings.encoder), raw.iloc[:, 0].tolist(), self.settings.max_tokens or 0))
 
-    def _images(self, raw: Any, check: bool) -> Images:
+    def _images(self, raw: Any, repeatedly: bool) -> Images:
         settings = self.settings
         if isinstance(raw, np.ndarray):
             if settings.encoder and raw.shape[1] not in (1, 3):
                 raise Refusal(f"a pretrained encoder takes 1 or 3 channels, not {raw.shape[1]}")
             if settings.encoder and "densenet" in settings.encoder and min(raw.shape[2:]) < 29:
                 raise Refusal("DenseNet-121 needs images of at least 29 x 29 pixels")
-            pixels = np.ascontiguousarray(raw.transpose(0, 2, 3, 1))
-            sample = pixels[: self.training_rows : max(1, self.training_rows // 1000)]
+            pixels = raw.transpose(0, 2, 3, 1)
+            sample = pixels[: self.training_rows : max(1, pixels[: self.training_rows].size // 2**22)]
             mean, std = self._fit("channels", lambda: _moments(sample.reshape(-1, raw.shape[1])))
-            return Images(pixels, mean, std, self.device)
+            return Images(np.ascontiguousarray(pixels) if repeatedly else pixels, mean, std, self.device)
         mean, std = IMAGENET if settings.normalise == "imagenet" else (None, None)
         paths = raw.iloc[:, 0].tolist()
         files = ImageFiles(paths, settings.image_size or 0, settings.crop)
-        if not check:
+        if not repeatedly:
             return Images(files, mean, std, self.device)
         # One pass at a small size finds unreadable files before training does, and is all that the CNN needs.
         small = files if settings.model == "cnn" else ImageFiles(paths, THUMBNAIL_SIZE, settings.crop)
@@ -120,13 +120,13 @@ class Preprocessor:
 
     def _features(self, raw: Any) -> Array:
         settings, text = self.settings, self.recipe["kind"] == "text"
-        source = None if text else self._images(raw, check=False)  # fits the recipe even if the features are cached
+        source = None if text else self._images(raw, repeatedly=False)  # fits the recipe even if the features are cached
 
         def encode() -> Iterator[Array]:
             inputs = source or self._tokens(raw)
             encoder = encoders.freeze(encoders.load(settings, text), self.device, settings.precision)
             threads = hardware.cores()
-            size = min(4096, -(-len(raw) // threads)) if text else 4 if self.device.type == "cpu" else 64
+            size = min(4096, -(-len(raw) // threads)) if text else 8 if self.device.type == "cpu" else 64
 
             @torch.inference_mode()
             def run(start: int, stop: int) -> Array:

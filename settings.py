@@ -19,11 +19,12 @@ COMMON = {"optimizer": "adam", "weight_decay": 0.0, "schedule": "constant", "ave
 _TUNING = {"batch_size": 32, "epochs": 3, "min_steps": 200, "averaging": False, "optimizer": "adamw"}
 _TUNING_IMAGES = _TUNING | {"kinds": IMAGES, "lr": 1e-4}
 _ON_VECTORS = {"kinds": ("vectors", "table", "text", *IMAGES), "batch_size": 64, "epochs": 3, "min_steps": 2000}
+_DECAYING = {"optimizer": "adamw", "weight_decay": 0.1}
 MODELS: dict[str, dict[str, Any]] = {
-    "linear": _ON_VECTORS | {"lr": 3e-3},
+    "linear": _ON_VECTORS | {"lr": 2e-3},
     "mlp": _ON_VECTORS | {"lr": 1e-3},
     "cnn": {"kinds": IMAGES, "lr": 1e-3, "batch_size": 32, "epochs": 2, "min_steps": 2000, "evaluations": 4},
-    "bag": {"kinds": ("text", "codes"), "lr": 2e-3, "batch_size": 256, "epochs": 3, "min_steps": 500},
+    "bag": {"kinds": ("text", "codes"), "lr": 2e-3, "batch_size": 256, "epochs": 3, "min_steps": 500} | _DECAYING,
     "resnet50": _TUNING_IMAGES,
     "densenet121": _TUNING_IMAGES,
     "bert": _TUNING | {"kinds": ("text",), "lr": 5e-5},
@@ -75,7 +76,8 @@ def defaults_for(dataset: Dataset, args: Namespace) -> dict[str, Any]:
         fitting = ", ".join(name for name, row in MODELS.items() if dataset.kind in row["kinds"])
         raise Refusal(f"--model {model} does not take {dataset.kind} input; use {fitting}")
     paper = entry.finetune if entry.finetune.get("model") == model else {}
-    return COMMON | MODELS[model] | entry.defaults | paper | {"model": model}
+    own = MODELS[model] | ({"lr": 5e-4} if model in FROZEN and dataset.kind == "image" else {})  # thousands of features
+    return COMMON | own | entry.defaults | entry.defaults.get("models", {}).get(model, {}) | paper | {"model": model}
 
 
 def resolve(dataset: Dataset, args: Namespace, defaults: dict[str, Any], has_bf16: bool) -> Settings:
