@@ -176,6 +176,10 @@ EMBEDDED = [name for name, entry in DATASETS.items() if not entry.files]
 USER_FILE = Entry(own_data.from_table)
 
 
+def entry_of(dataset: Dataset) -> Entry:
+    return USER_FILE if dataset.origin == "user" else DATASETS[dataset.name]
+
+
 def find(entry: Entry, *folders: Path) -> Path | None:
     return next((path for folder in folders for pattern in entry.files for path in sorted(folder.glob(pattern))), None)
 
@@ -216,7 +220,8 @@ def load(name: str, args: Namespace, shift: float | None = None) -> Dataset:
     if fraction < 1:
         dataset = keep_fraction(dataset, fraction, args.data_seed)
     changes = {flag: getattr(args, flag) for flag in ("metric", "worst", "average", "select", "target")}
-    dataset.scoring = override_scoring(dataset, changes)
+    scoring = override_scoring(dataset, changes)
+    dataset.scoring, dataset.own_scoring = scoring, scoring == dataset.scoring
     dataset.name, dataset.options = name, {"shift": shift, "data_seed": args.data_seed, "fraction": fraction}
     return dataset
 

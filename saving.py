@@ -39,7 +39,9 @@ def describe_data(job: Job) -> dict[str, Any]:
         # Where validation is balanced on purpose, weighting it like training gives the in-distribution score.
         reweigh = dataset.scoring.worst == "group" and job.scorers["val"].training_weights is not None
         id_score = ["val", "train_weighted" if reweigh else "rows"]
-    return {key: getattr(dataset, key) for key in ("source", "origin", "kind", "classes", "domains", "ordered")} | {
+    return {
+        key: getattr(dataset, key) for key in ("source", "origin", "kind", "classes", "domains", "ordered", "own_scoring")
+    } | {
         "groups": {name: dataset.group_counts(split) for name, split in (("train", TRAIN), ("val", VAL), ("test", TEST))},
         "scored": {name: scorer.layout() for name, scorer in job.scorers.items()},
         "id_score": id_score,

@@ -58,6 +58,7 @@ class Dataset:
     sets: pd.DataFrame | None = None  # true/false columns scored in place of the domains; they may overlap
     ideal: Array | None = None  # the predictions of a perfect reader of the invariant feature, where known
     scoring: Scoring = Scoring()
+    own_scoring: bool = True  # no flag has changed it
     name: str = ""
     source: str = ""
     origin: str = "user"  # official, unofficial, embedded or user
@@ -212,12 +213,11 @@ def random_split(strata: Array, shares: dict[int, float], data_seed: int) -> Arr
 
 def describe(dataset: Dataset) -> str:
     """What was understood, for the user to check before training."""
-    present = [split for split in range(len(SPLITS)) if (dataset.split == split).any()]
-    small = len(dataset.classes) * len(dataset.domains) <= 24
-    rows = {"class": np.array(dataset.classes)[dataset.y]} if small else {}
-    rows["domain"] = np.array(dataset.domains)[dataset.domain]
-    counts = pd.DataFrame(rows | {"split": dataset.split}).value_counts().unstack(fill_value=0).sort_index()
-    counts.columns = pd.Index([SPLITS[split] for split in present])
+    by = ["class", "domain"] if len(dataset.classes) * len(dataset.domains) <= 24 else ["domain"]
+    rows = pd.DataFrame({"class": dataset.y, "domain": dataset.domain, "split": dataset.split})
+    counts = rows[[*by, "split"]].value_counts().unstack(fill_value=0).sort_index().rename(columns=dict(enumerate(SPLITS)))
+    for level, names in (("class", dataset.classes), ("domain", dataset.domains))[-len(by) :]:
+        counts = counts.rename(index=dict(enumerate(names)), level=level)
     lines = [f"{dataset.name}: {provenance(dataset.source, dataset.origin)}", *dataset.notes]
     lines.append(
         f"{len(dataset.classes)} classes, {len(dataset.domains)} domains, {len(dataset.index.sizes)} training groups "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from cli import Refusal
-from data import DATASETS, USER_FILE
+from data import entry_of
 from methods import Method
 from schema import Dataset
 
@@ -66,7 +66,7 @@ class Run:
 
 
 def defaults_for(dataset: Dataset, args: Namespace) -> dict[str, Any]:
-    entry = DATASETS.get(dataset.name, USER_FILE) if dataset.origin != "user" else USER_FILE
+    entry = entry_of(dataset)
     if args.finetune and not entry.finetune:
         raise Refusal(f"the papers have no fine-tuning settings for {dataset.name}; choose a --model")
     has_encoder = args.encoder or "encoder" in entry.defaults

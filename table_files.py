@@ -80,9 +80,9 @@ def _check_width(path: Path, columns: int) -> None:
 
 
 def _read_parquet(path: Path) -> pa.Table:
-    import pyarrow.parquet
+    from pyarrow import parquet
 
-    file = pyarrow.parquet.ParquetFile(path)
+    file = parquet.ParquetFile(path)
     _check_width(path, len(file.schema_arrow))
     table, columns = file.read(use_threads=False), {}
     for name, column in zip(table.column_names, table.columns, strict=True):
