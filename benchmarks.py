@@ -61,7 +61,7 @@ def civilcomments(path: Path, **_: Any) -> Dataset:
     split = rows.split.map({"train": TRAIN, "val": VAL, "test": TEST}).fillna(UNUSED)
     sets, labels = rows[IDENTITIES] >= 0.5, _named(rows.toxicity >= 0.5, "not toxic", "toxic")
     domains = rarest_set(sets, (split == TRAIN).to_numpy())
-    return assemble(rows[["comment_text"]], "text", labels, domains, split, sets=sets)
+    return assemble(rows[["comment_text"]], "text", labels, domains, split, sets=sets, scoring=Scoring())
 
 
 def camelyon17(path: Path, **_: Any) -> Dataset:

@@ -25,7 +25,7 @@ def families(comparison: Comparison) -> pd.Series:
 def attribution(comparison: Comparison) -> Figure | None:
     if not (rows := comparison.attribution):
         return None
-    colours = ["#4d4d4d", COLOURS["selective sampling"], COLOURS["selective mixup"]]
+    colours = ["#bbbbbb", COLOURS["selective sampling"], COLOURS["selective mixup"]]
     names = ["total: selective mixup - ERM", "resampling: selective sampling - ERM", "mixing: the rest"]
     labels = [row["label"].removeprefix("selective_mixup ") for row in rows]
     title = f"{comparison.title}: where the gain over ERM comes from"
@@ -33,6 +33,7 @@ def attribution(comparison: Comparison) -> Figure | None:
     for offset, effect, colour in zip((-0.26, 0, 0.26), EFFECTS, colours, strict=True):
         mean, low, high = 100 * np.array([row[effect] for row in rows]).T
         bars(axis, np.arange(len(rows)) + offset, mean, colour, low, high, thickness=0.72)
+    axis.locator_params(axis="x", nbins=8)
     axis.axvline(0, color="black", linewidth=0.6)
     axis.set_xlabel(f"points of {comparison.target_name}, with 95% intervals paired by seed")
     return figure
@@ -84,7 +85,7 @@ def share_map(title: str, tables: dict[str, pd.DataFrame]) -> Figure:
             axis.set(xticks=[], xlabel=f"{count:,} {name}, commonest in training first")
         else:
             axis.set_xticks(range(count), [short(column, 26) for column in table], rotation=90)
-        ratios = np.log2(np.where(shares > 0, shares, np.nan) / shares[0])
+        ratios = np.log2(np.maximum(shares / shares[0], 1e-3))
         image = axis.imshow(ratios, cmap="PuOr_r", vmin=-4, vmax=4, aspect="auto", interpolation="nearest")
         axis.set_title(name + " (%)" * (count <= 10))
         for (row, column), share in np.ndenumerate(shares if count <= 10 else []):
@@ -150,7 +151,7 @@ def drift(comparison: Comparison) -> Figure | None:
     if len(data["classes"]) == 2:
         minority = np.bincount(data["groups"]["train"]["class"], data["groups"]["train"]["rows"]).argmin()
         values, uniform = (100 * cells.share * (cells["class"] == minority)), 50.0
-        unit = f"share of {short(data['classes'][minority], 18)} (%)"
+        unit = f"share of class {short(data['classes'][minority], 18)} (%)"
     else:
         values, uniform, unit = entr(cells.share), np.log(len(data["classes"])), "class entropy (nats)"
     values = values.groupby(cells.domain).sum()[order].to_numpy()
@@ -160,9 +161,8 @@ def drift(comparison: Comparison) -> Figure | None:
     legend = [key("in training", "#4d4d4d", "o"), key("held out", "#d55e00", "D"), key("uniform classes", "black", "", ":")]
     title = f"{comparison.title}: class balance by domain"
     figure, (axis,) = panels(title, 1, (5.2, 2.2), legend=legend, bottom=0.25 + canvas.inches(names))
-    axis.plot(np.flatnonzero(trained), values[trained], "o", np.flatnonzero(~trained), values[~trained], "D", markersize=4)
-    for line, colour in zip(axis.lines, ("#4d4d4d", "#d55e00"), strict=False):
-        line.set_color(colour)
+    for chosen, look in zip((trained, ~trained), legend, strict=False):
+        axis.plot(np.flatnonzero(chosen), values[chosen], look.get_marker(), color=look.get_color(), markersize=4)
     axis.axhline(uniform, color="black", linestyle=":", linewidth=0.8)
     axis.set_xticks(ticks, names, rotation=90)
     axis.set(ylabel=unit, xlim=(-0.5, len(order) - 0.5))

@@ -21,7 +21,7 @@ STRATEGIES = {
     "ERM": (method("erm"), "baselines", "s"),
     "mixup": (method("mixup"), "baselines", "x"),
     "LISA I: same class": (method("selective_mixup", criterion="same_class_diff_domain"), "selective mixup", "o"),
-    "LISA II: same domain": (method("selective_mixup", criterion="diff_class_same_domain"), "combinations", "D"),
+    "LISA II: same domain": (method("selective_mixup", criterion="diff_class_same_domain"), "selective mixup", "D"),
 }
 
 

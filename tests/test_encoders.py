@@ -1,0 +1,103 @@
+"""Backbones against their libraries' own forward passes, and the feature cache."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import predictions, run, scores
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_digits
+
+import encoders
+from inputs import ImageFiles
+from settings import Settings
+
+TEXTS = ["red", "green and so blue", "", "so so so so so so red", "blue and green"]
+
+
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+@pytest.mark.parametrize("training", [False, True])
+def test_text_features_equal_a_padded_batch(toy_bert, pooling, training):
+    from transformers import AutoModel, AutoTokenizer
+
+    batch = AutoTokenizer.from_pretrained(toy_bert)(TEXTS, padding=True, truncation=True, max_length=6, return_tensors="pt")
+    hidden, mask = AutoModel.from_pretrained(toy_bert)(**batch).last_hidden_state, batch.attention_mask[..., None]
+    encoder = encoders.load(Settings("bert", 1, 1, 1, encoder=str(toy_bert), pooling=pooling), text=True).train(training)
+    encoder.network.eval()
+    expected = hidden[:, 0] if pooling == "first" else (hidden * mask).sum(1) / mask.sum(1)
+    torch.testing.assert_close(encoder(encoders.tokenize(str(toy_bert), TEXTS, 6))[0], expected)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "densenet121"])
+def test_frozen_image_features_equal_torchvisions(name):
+    import torchvision
+
+    torch.manual_seed(0)
+    network, images = getattr(torchvision.models, name)(), torch.randn(4, 3, 64, 64)
+    network(images)  # gives the batch norms statistics worth folding
+    save_file(network.state_dict(), "model.safetensors")
+    network.fc = network.classifier = torch.nn.Identity()
+    encoder = encoders.load(Settings("linear", 1, 1, 1, encoder=str(Path.cwd())), text=False)
+    found = encoders.freeze(encoder, torch.device("cpu"), "fp32")(images.permute(0, 2, 3, 1)[None])[0]
+    torch.testing.assert_close(found, network.eval()(images), rtol=1e-3, atol=1e-3)
+
+
+def test_crops_match_the_published_transforms():
+    across, down = np.meshgrid(np.arange(178), np.arange(218))
+    image = Image.fromarray(np.dstack([across, down, down]).astype(np.uint8))
+    image.save("face.png")
+    published = {
+        "square": image.crop((0, 20, 178, 198)).resize((224, 224)),
+        "centre": image.resize((256, 256)).crop((16, 16, 240, 240)),
+    }
+    for crop, expected in published.items():
+        assert abs(ImageFiles(["face.png"], 224, crop)[[0]][0] - np.array(expected, int)).max() <= 1
+
+
+def test_features_are_cached_until_the_data_the_encoder_or_a_setting_changes(toy_bert):
+    def cached_after(flags):
+        run(f"--dataset t.csv --label y --text text --encoder {toy_bert} --steps 5 --method {flags}")
+        return len(list(Path("cache").glob("*.npy"))), len(list(Path("results").glob("*.json")))
+
+    frame = pd.DataFrame({"text": TEXTS * 20, "y": [0, 1] * 50})
+    frame.to_csv("t.csv", index=False)
+    assert cached_after("erm") == (1, 1)
+    assert cached_after("mixup") == (1, 2)
+    assert cached_after("erm --pooling mean") == (2, 3)
+    frame.replace("red", "blue").to_csv("t.csv", index=False)
+    assert cached_after("erm") == (3, 4)
+    weights = load_file(toy_bert / "model.safetensors")
+    save_file({name: 2 * value for name, value in weights.items()}, toy_bert / "model.safetensors")
+    assert cached_after("erm") == (4, 5)
+    for file in Path("cache").glob("*.npy"):
+        file.write_bytes(file.read_bytes()[:200])
+    assert cached_after("mixup") == (4, 6)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "densenet121"])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_pretrained_image_backbones_read_real_digits(pretrained, name, tuned):
+    digits = load_digits(n_class=2)
+    for row, image in enumerate(digits.images[:200]):
+        Image.fromarray((15 * image).astype(np.uint8)).save(f"{row}.png")
+    frame = pd.DataFrame({"file": [f"{row}.png" for row in range(200)], "y": digits.target[:200], "part": np.arange(200) % 5 % 3})
+    frame.to_csv("t.csv", index=False)
+    frame[frame.part == 2].to_csv("test.csv", index=False)
+    model = f"--model {name} --mix cutmix --steps 24 --eval-every 24 --batch-size 8" if tuned else f"--encoder {name}"
+    (result,) = run(f"--dataset t.csv --label y --image file --split part --image-size 48 --method mixup {model}")
+    correct = predictions(result, "test.csv").label.astype(int) == frame.y[frame.part == 2].to_numpy()
+    assert correct.mean() == pytest.approx(scores(result)["test_average"]) and correct.mean() > 0.85
+
+
+@pytest.mark.parametrize("name, lr", [("bert-tiny", 1e-3), ("distilbert", 1e-4)])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_pretrained_text_backbones_read_real_headlines(pretrained, real, name, lr, tuned):
+    frame = pd.read_csv(real / "huffpost/headlines.csv.gz").query("category in ['POLITICS', 'ENTERTAINMENT']")
+    frame.groupby("category").head(200).to_csv("t.csv", index=False)
+    model = f"--model bert --lr {lr} --steps 30 --eval-every 30 --batch-size 8" * tuned
+    (result,) = run(f"--dataset t.csv --label category --text headline --encoder {name} --method mixup {model}")
+    assert scores(result)["test_average"] > 0.7
+    assert result["method"]["mix"] == ("manifold" if tuned else "mixup")
