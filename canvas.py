@@ -89,7 +89,7 @@ def panels(
     return figure, axes
 
 
-def key(label: str, colour: str, marker: str = "s", line: str = "", **style: Any) -> Line2D:
+def key(label: str, colour: str, marker: str = "s", line: Any = "", **style: Any) -> Line2D:
     return Line2D([], [], label=short(label, 80), color=colour, marker=marker, linestyle=line, **style)
 
 

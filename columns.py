@@ -12,7 +12,7 @@ import pandas as pd
 from cli import Refusal, few
 from methods import Array
 from schema import name_key
-from table_files import as_numbers, as_text
+from table_files import as_names, as_numbers, as_text
 
 MAX_LEVELS = 1_000  # per column; rarer categories share the all-zero code
 MAX_CELLS = 2_000_000_000  # rows times encoded columns: 8 GB
@@ -56,8 +56,9 @@ def _kind(name: str, column: pd.Series, keep: bool, categorical: bool) -> str:
         return "Left out as constant"
     values, strays = as_numbers(distinct)
     values = values.dropna()
-    # One or two odd words among many numbers are typos, which `numbers` names. More make a column of codes.
-    numeric = len(values) > 0 and (strays.empty or len(strays) <= 2 and len(values) >= 10 * len(strays))
+    # A few odd cells among many numbers are mistakes, which `numbers` names, unless they are codes such as V57.
+    are_codes = len(strays) > 0 and strays.str.fullmatch(r"[A-Z]+\d[\w.]*").all()
+    numeric = len(values) >= max(1, 10 * len(strays)) and not are_codes
     whole = numeric and bool((values % 1 == 0).all())
     unique_share = len(distinct) / len(column)
     if not (keep or categorical):
@@ -101,7 +102,7 @@ def fit(training: pd.DataFrame) -> list[dict[str, Any]]:
 
 def _category_keys(column: pd.Series) -> pd.Series:
     """Spreadsheets save the category 3 as 3.0 and true as TRUE."""
-    return as_text(column).str.replace(r"^(\d+)\.0+$", r"\1", regex=True).str.lower()
+    return as_names(column, "NFKC").str.replace(r"^(\d+)\.0+$", r"\1", regex=True).str.lower()
 
 
 def to_matrix(frame: pd.DataFrame, plans: list[dict[str, Any]]) -> Array:

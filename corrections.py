@@ -83,7 +83,7 @@ def refit(head: Head, dataset: Dataset, _: Sampler) -> Candidates:
     labels, domains = dataset.y[dataset.rows(VAL)], dataset.domain[dataset.rows(VAL)]
     rows = refit_half(dataset) & (labels < len(head.bias))
     features, labels = head.features(VAL)[rows], labels[rows]
-    _, group, sizes = np.unique(labels * len(dataset.domains) + domains[rows], return_inverse=True, return_counts=True)
+    group, sizes = np.unique(labels * len(dataset.domains) + domains[rows], return_inverse=True, return_counts=True)[1:]
     mean, std = features.mean(axis=0), features.std(axis=0)
     std = np.maximum(std, np.median(std) + 1e-6)
     regression, candidates = LogisticRegression(warm_start=True, max_iter=50), []

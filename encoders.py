@@ -83,7 +83,8 @@ def tokenize(name: str, texts: list[str], max_tokens: int) -> Ragged:
     backend = tokenizer.backend_tokenizer  # a third of the time of the wrapper, which also builds masks and offsets
     backend.no_padding()
     backend.enable_truncation(min(max_tokens, tokenizer.model_max_length, positions))
-    ids, lengths = [], []
+    ids: list[Array] = []
+    lengths: list[int] = []
     for start in range(0, len(texts), 8192):
         encoded = [text.ids or [0] for text in backend.encode_batch_fast(texts[start : start + 8192])]
         ids.append(np.fromiter(itertools.chain.from_iterable(encoded), np.int32))

@@ -79,7 +79,7 @@ class Scorer:
         else:
             worst = np.nanpercentile(domains, 10, axis=1) if self.scoring.worst == "percentile" else np.nanmin(domains, 1)
         summary |= {"worst": worst, "average": summary[self.scoring.average]}
-        summary |= {"per_domain": np.where(np.isnan(domains), None, domains.round(5)), "per_group": groups.round(5)}
+        summary |= {"per_domain": np.where(np.isnan(domains), np.array(None), domains.round(5)), "per_group": groups.round(5)}
         summary["constant"] = (outputs == outputs[..., :1]).reshape(len(outputs), -1).all(axis=1)
         values = zip(*(column.tolist() for column in summary.values()), strict=True)
         return [dict(zip(summary, run, strict=True)) for run in values]

@@ -71,21 +71,20 @@ class Bag(nn.Module):
         self.table = init(self.words, self.width, fan_in=10_000)  # small, so that rare words add little noise
 
     def forward(self, texts: Ragged) -> Tensor:
-        ids, lengths = texts
+        words, lengths = texts
         if not self.training:  # every run reads the same texts
-            ids, lengths = np.tile(ids, self.runs), np.tile(lengths, self.runs)
-        ids = ids + np.repeat(np.arange(self.runs) * self.words, lengths.reshape(self.runs, -1).sum(axis=1))
-        ids, offsets, sizes = (send(part, self.table.device) for part in (ids, starts(lengths), lengths))
+            words, lengths = np.tile(words, self.runs), np.tile(lengths, self.runs)
+        words = words + np.repeat(np.arange(self.runs) * self.words, lengths.reshape(self.runs, -1).sum(axis=1))
+        ids, offsets, sizes = (send(part, self.table.device) for part in (words, starts(lengths), lengths))
         sums = F.embedding_bag(ids, self.table.detach().view(-1, self.width), offsets, mode="sum")
-        if self.training:
-            # Autograd would sort the ids and build a new table-sized gradient at every step.
-            def scatter(gradient: Tensor) -> None:
-                self.table.grad = self._gradient.zero_()
-                spread = gradient.repeat_interleave(sizes, dim=0, output_size=len(ids))
-                self.table.grad.view(-1, self.width).index_add_(0, ids, spread)
 
-            if not hasattr(self, "_gradient"):
-                self._gradient = torch.empty_like(self.table)
+        def scatter(gradient: Tensor) -> None:
+            """Autograd would sort the ids first, which takes longer than the rest of the step."""
+            self.table.grad = torch.zeros_like(self.table)
+            spread = gradient.repeat_interleave(sizes, dim=0, output_size=len(ids))
+            self.table.grad.view(-1, self.width).index_add_(0, ids, spread)
+
+        if self.training:
             sums.requires_grad_().register_hook(scatter)
         return sums.view(self.runs, -1, self.width)
 
@@ -144,8 +143,8 @@ class Stack(nn.Module):
         self.body: Any = (
             encoders.load(settings, text=settings.model == "bert") if self.pretrained else BODIES[settings.model](shape, init)
         )
-        self.weight = init(classes, self.body.width, fan_in=self.body.width)
-        self.bias = init(classes, 1, fan_in=self.body.width)
+        width: Any = self.body.width
+        self.weight, self.bias = init(classes, width, fan_in=width), init(classes, 1, fan_in=width)
         self.autocast = settings.precision == "bf16" and (self.pretrained or settings.model == "cnn")
 
     def start_at_prior(self, class_shares: Array) -> None:

@@ -51,7 +51,8 @@ class Objective:
             features.backward(torch.bmm(error.mT, model.weight.detach()))
 
 
-class Setup(NamedTuple):
+@dataclass
+class Setup:
     model: Stack
     samplers: list[Sampler]
     seeds: list[int]

@@ -14,7 +14,7 @@ import columns
 from cli import Refusal
 from methods import Array
 from schema import MAX_CLASSES, TEST, TRAIN, UNUSED, VAL, Dataset, assemble, name_key, random_split, rarest_set
-from table_files import as_numbers, as_text, match_name, read_table
+from table_files import as_names, as_numbers, as_text, match_name, read_table
 
 SPLIT_WORDS = {
     **dict.fromkeys(["0", "train", "training"], TRAIN),
@@ -103,7 +103,7 @@ def input_columns(frame: pd.DataFrame, names: list[str], kind: str, table: Path)
 
 def _names(column: pd.Series) -> pd.Series:
     """Labels or domains as text. A column of whole numbers reads the same when saved as 1.0 or 1,0."""
-    text = as_text(column)
+    text = as_names(column)
     whole = text.drop_duplicates().str.fullmatch(r"(-?\d+([.,]00?)?)?").all()
     return text.str.replace(r"[.,]0+$", "", regex=True) if whole else text
 

@@ -66,7 +66,7 @@ class Saver:
         calibration = self._calibration(outcome) if self.keep.intersection(runs) else None
         for position, run in enumerate(runs):
             sampler, history = outcome.samplers[position], outcome.history[position]
-            record = records.identity(self.shared, run) | {
+            record: records.Record = records.identity(self.shared, run) | {
                 "data": self.data,
                 "versions": self.versions | {"device": job.device.type},
                 "history": [self._shorten(evaluation) for evaluation in history],

@@ -153,7 +153,16 @@ def whole_command(load: Workload, folder: Path) -> tuple[float, float]:
     """Seconds from start to exit, for plain PyTorch and for train.py."""
     x, y, domain, split = generate(load)
     np.savez(file := folder / "features.npz", x=x, y=y, domain=domain, split=split)
-    command = [sys.executable, Path(__file__).with_name("train.py"), "--dataset", file, "--results", folder, "--device", "cpu"]
+    command: list[Any] = [
+        sys.executable,
+        Path(__file__).with_name("train.py"),
+        "--dataset",
+        file,
+        "--results",
+        folder,
+        "--device",
+        "cpu",
+    ]
     command += f"--steps {load.steps} --batch-size {load.batch} --optimizer {load.optimizer} --lr 1e-3".split()
     command += ["--method", "erm", "mixup", "resampling", *PAIRED, "--criterion", "all"]
     start = time.perf_counter()

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import lzma
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
@@ -153,9 +154,9 @@ def _find_header(start: str, wanted: Sequence[str]) -> tuple[str, list[str], int
 
 
 def _bare(values: pd.Series) -> pd.Series:
-    """Without currency and percent signs, digit spacing or an accountant's brackets."""
+    """Without currency and percent signs, digit spacing or an accountant's brackets and trailing minus."""
     values = values.str.replace("[$€£¥%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
-    return values.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    return values.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^(.*\d)-$", r"-\1", regex=True)
 
 
 def _respell_numbers(frame: pd.DataFrame, names: list[str], decimal: str | None) -> None:
@@ -170,7 +171,7 @@ def _respell_numbers(frame: pd.DataFrame, names: list[str], decimal: str | None)
     in_file = set().union(*evidence.values())
     for name, marks in evidence.items():
         column, marks = frame[name], {decimal} if decimal else marks or in_file
-        if "," not in marks and not column.str.contains(r"[^\w.?+-]").any():
+        if "," not in marks and not column.str.contains(r"[^\w.?+-]|\d-$").any():
             continue
         bare = _bare(column)
         commas = column[bare.str.fullmatch(r"[-+]?[\d.]*,[\d.,]+")]
@@ -187,6 +188,13 @@ def as_text(column: pd.Series) -> pd.Series:
     if column.dtype != float:
         return column
     return pa.array(column, from_pandas=True).cast(pa.string()).fill_null("").to_pandas().set_axis(column.index)
+
+
+def as_names(column: pd.Series, form: str = "NFC") -> pd.Series:
+    """Text in which values that look alike are alike, whatever their spaces or the encoding of their accents."""
+    codes, distinct = pd.factorize(as_text(column))
+    tidy = [" ".join(unicodedata.normalize(form, value).split()) for value in distinct]  # type: ignore[arg-type]
+    return pd.Series(pd.array(tidy, dtype=str).take(codes), column.index)
 
 
 def as_numbers(column: pd.Series) -> tuple[pd.Series, pd.Series]:

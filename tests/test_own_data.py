@@ -39,6 +39,7 @@ SAVED = {
     "question marks": lambda: text(na_rep="?"),
     "NA": lambda: text(na_rep="NA"),
     "currency": lambda: text(with_thousands(people())),
+    "no-break spaces and loose accents": lambda: text().replace("o, N", "o,\u00a0N", 3).replace("ü", "u\u0308", 3),
     "row numbers": lambda: people().to_csv(),
     "trailing delimiters": lambda: text(lineterminator=",\n").replace(",\n", "\n", 1),
 }
@@ -76,6 +77,7 @@ def changed(column, value, row=5):
         (lambda: changed("left", ""), "", "no label in 'left'; the first is data row 6"),
         (lambda: changed("age", "inf"), "", "'age' is infinite"),
         (lambda: changed("age", "4o"), "", "'age' holds '4o' in data row 6"),
+        (lambda: changed("monthly income", ["#DIV/0!", "about 5", "tbc"], [2, 4, 9]), "", "holds '#DIV/0!' in data row 3"),
         (lambda: text(people().assign(left="no")), "", "at least two classes"),
         (lambda: text(people().assign(age="1,234", **{"monthly income": 1})), "", "is the comma of '1,234' a decimal mark"),
         (lambda: text(people().assign(part="train")), "--split part", "test split is empty"),
