@@ -63,7 +63,7 @@ def show(name: str, args: Namespace, shift: float | None) -> None:
             direction = "stay" if abs(class_change) <= NEGLIGIBLE else "toward" if class_change < 0 else "away"
             sampled[grid.label(row)] = sampler.shares
             rows.append(
-                {"method": grid.label(row), "no partner": f"{sampler.unpaired_share:.1%}" if sampler.criteria else ""}
+                {"method": grid.label(row), "no partner": f"{100 * sampler.unpaired_share:.3g}%" if sampler.criteria else ""}
                 | {"classes move": direction, "KL change": f"{change:+.3f}", "expected": verdict or "not forecast"}
             )
     if not rows:

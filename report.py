@@ -133,7 +133,7 @@ def section(comparison: Comparison, results: Path) -> tuple[str, str]:
         if comparison.scoring.average == "train_weighted":
             row["test mean over rows"] = mean_and_spread(runs.test_rows)
         row |= {"gain over ERM": "" if label == "erm" else str(comparison.gain(label)), "published": papers.get(label, "")}
-        rows.append(row | {"no partner": f"{runs.unpaired.max():.1%}" if runs.unpaired.fillna(0).any() else ""})
+        rows.append(row | {"no partner": f"{100 * runs.unpaired.max():.3g}%" if runs.unpaired.fillna(0).any() else ""})
     scores = pd.DataFrame(rows)
     details = [f"## {markdown(comparison.title)}", bullets(facts(comparison))]
     details.append(table(scores.loc[:, (scores != "").any()], folder / "scores"))

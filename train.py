@@ -99,7 +99,7 @@ def results_table(summaries: list[dict[str, Any]], runs: list[Run]) -> str:
             continue
         group = frame.get_group((label, lr))
         notes = {
-            f"{group.unpaired.fillna(0).max():.1%} of anchors have no partner": group.unpaired.fillna(0).any(),
+            f"{100 * group.unpaired.fillna(0).max():.3g}% of anchors have no partner": group.unpaired.fillna(0).any(),
             f"{group.diverged.count()} diverged": group.diverged.count(),
             f"{group.constant.sum()} predict one class": group.constant.any(),
         }
