@@ -7,7 +7,6 @@ python analysis.py --theory                     the papers' theorems against sim
 
 from __future__ import annotations
 
-import argparse
 import itertools
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from cli import Refusal
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     parser.add_argument("--results", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--theory", action="store_true")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import hardware
+import parallel
 from encoders import send
 from inputs import Images, Inputs, Tokens, Vectors, augment
 from methods import AUGMENT, BOXES, Array, Chance, Sampler, cutmix_masks, mixup
@@ -32,7 +32,7 @@ class Batches:
     def after(self, done: int) -> Iterator[Batch]:
         plans = (plan for step, plan in enumerate(self._plans()) if step >= done)
         if isinstance(self.inputs, Images) and self.inputs.streamed:
-            return hardware.in_threads(self._batch, plans, 1)  # decode while the model works
+            return parallel.in_threads(self._batch, plans, 1)  # decode while the model works
         return map(self._batch, plans)
 
     def _plans(self) -> Iterator[tuple[Any, ...]]:

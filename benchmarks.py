@@ -185,10 +185,9 @@ def yearbook(path: Path, **_: Any) -> Dataset:
     return assemble(pixels, "pixels", labels, years, split, scoring=OVER_YEARS)
 
 
-def _years_split(years: Array, last_training_year: int, validation: float, data_seed: int) -> Array:
-    split = np.full(len(years), TEST)
-    early = years <= last_training_year
-    split[early] = random_split(years[early], {VAL: validation}, data_seed)
+def _years_split(early: Array, strata: Array, validation: float, data_seed: int) -> Array:
+    split = np.full(len(early), TEST)
+    split[early] = random_split(strata[early], {VAL: validation}, data_seed)
     return split
 
 
@@ -199,7 +198,7 @@ def _texts_by_year(path: Path, field: str, last_training_year: int, data_seed: i
         rows = read_table(path, ["year", "category", field], verbatim=["category", field])
         texts, labels = rows[field].array, as_text(rows.category)
         years = as_numbers(rows.year)[0].astype(int).to_numpy()
-        split = _years_split(years, last_training_year, 0.1, data_seed)
+        split = _years_split(years <= last_training_year, years, 0.1, data_seed)
     return assemble(pd.DataFrame({field: texts}, dtype=str), "text", labels, years, split, scoring=OVER_YEARS)
 
 
@@ -218,7 +217,7 @@ def mimic(path: Path, data_seed: int, **_: Any) -> Dataset:
     else:
         built = mimic_stays(path)
         codes, labels, years = built.codes.tolist(), built.readmitted.to_numpy(), built.period.to_numpy()
-        split = _years_split(years, 2011, 0.2, data_seed)
+        split = _years_split(years <= 2011, 2 * years + labels, 0.2, data_seed)
     scoring = Scoring(metric="auroc", worst="domain", average="domains", select="average")
     return assemble(pd.DataFrame({"codes": codes}), "codes", labels.astype(int), years, split, scoring=scoring)
 

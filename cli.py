@@ -15,6 +15,9 @@ class Refusal(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+
     def error(self, message: str) -> NoReturn:
         raise Refusal(message)
 

@@ -1,26 +1,18 @@
-"""What this job really has: cores, memory, a device and its number formats."""
+"""What this job really has: memory, a device and its number formats."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import joblib
 import psutil
 import torch
+from threadpoolctl import ThreadpoolController
 
 from cli import Refusal
-
-
-def cores() -> int:
-    """joblib follows CPU affinity and container quotas; Slurm need not enforce either."""
-    return max(1, min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK") or sys.maxsize)))
 
 
 def free_memory(device: torch.device) -> int:
@@ -48,26 +40,17 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 def configure(threads: int = 1) -> None:
     """Work is spread over single-threaded workers, which do not stall each other when a core is taken."""
+    _thread_pools().limit(limits=1, user_api="blas")
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # Adam's moments of rare words decay into denormals, which are slow
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # Keep freed activations in the heap: returning them to the kernel costs a page fault per reuse.
         libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-
-
-def in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
-    """An ordered map that works only a little ahead, so that memory does not grow with the input."""
-    pending: deque[Future[Any]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            for item in items:
-                pending.append(pool.submit(function, item))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-import hardware
+import parallel
 from cli import Refusal
 from encoders import Ragged, send
 from methods import Array, starts
@@ -50,7 +50,7 @@ class ImageFiles:
     def __getitem__(self, rows: Array) -> Array:
         paths = [self.paths[row] for row in rows]
         return np.stack(
-            list(hardware.in_threads(self._decode, paths, self.threads) if self.threads > 1 else map(self._decode, paths))
+            list(parallel.in_threads(self._decode, paths, self.threads) if self.threads > 1 else map(self._decode, paths))
         )
 
     def _decode(self, path: str) -> Array:

@@ -65,7 +65,7 @@ def read_rows(args: argparse.Namespace, recipe: dict[str, Any]) -> Any:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     parser.add_argument("run", metavar="RUN", help="a result file, its name, or its .safetensors file")
     parser.add_argument("file", metavar="FILE", type=Path, help="a table with the model's input columns, or an .npz with x")
     parser.add_argument("--output", type=Path, metavar="CSV", help="default: standard output")
@@ -87,6 +87,7 @@ def main(argv: list[str] | None = None) -> None:
     import corrections
     import encoders
     import hardware
+    import parallel
     from engine import logits_of
     from models import Stack
     from preprocess import Preprocessor
@@ -99,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     model = Stack(settings, inputs.shape, len(about["classes"]), [0]).to(device)
     for name, value in model.tensors().items():
         value[0] = torch.from_numpy(tensors[name])
-    hardware.configure(hardware.cores() if model.pretrained else 1)
+    hardware.configure(parallel.cores() if model.pretrained else 1)
     logits = logits_of(model, inputs, slice(0, len(raw)))[0].T
     if args.label_shift:
         calibration = tensors["calibration.logits"].T.astype(np.float32), tensors["calibration.labels"]

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 import columns
 import encoders
-import hardware
+import parallel
 from cli import Refusal
 from inputs import ImageFiles, Images, Inputs, Tokens, Vectors
 from methods import Array
@@ -108,14 +108,14 @@ class Preprocessor:
         small = files if settings.model == "cnn" else ImageFiles(paths, THUMBNAIL_SIZE, settings.crop)
 
         def decode() -> Iterator[Array]:
-            return _chunks("decoding", len(paths), 64, hardware.cores(), lambda a, b: small[np.arange(a, b)])
+            return _chunks("decoding", len(paths), 64, parallel.cores(), lambda a, b: small[np.arange(a, b)])
 
         key = digest(self.fingerprint, small.size, small.crop)
         thumbnails = Images(cached_rows(self.cache_dir, key, len(paths), decode), mean, std, self.device)
         if settings.model == "cnn":
             return thumbnails
         images = Images(files, mean, std, self.device)
-        images.thumbnails, files.threads = thumbnails, hardware.cores()
+        images.thumbnails, files.threads = thumbnails, parallel.cores()
         return images
 
     def _features(self, raw: Any) -> Array:
@@ -125,7 +125,7 @@ class Preprocessor:
         def encode() -> Iterator[Array]:
             inputs = source or self._tokens(raw)
             encoder = encoders.freeze(encoders.load(settings, text), self.device, settings.precision)
-            threads = hardware.cores()
+            threads = parallel.cores()
             size = min(4096, -(-len(raw) // threads)) if text else 8 if self.device.type == "cpu" else 64
 
             @torch.inference_mode()
@@ -141,7 +141,7 @@ class Preprocessor:
 
 def _chunks(title: str, rows: int, size: int, threads: int, work: Callable[[int, int], Array]) -> Iterator[Array]:
     with tqdm(total=rows, desc=title, unit="row", leave=False, disable=None) as bar:
-        for chunk in hardware.in_threads(lambda start: work(start, min(start + size, rows)), range(0, rows, size), threads):
+        for chunk in parallel.in_threads(lambda start: work(start, min(start + size, rows)), range(0, rows, size), threads):
             bar.update(len(chunk))
             yield chunk
 

@@ -49,7 +49,7 @@ def choose_target(dataset: Dataset, words: list[str]) -> Target:
 def show(name: str, args: Namespace, shift: float | None) -> None:
     dataset = data.load(name, args, shift)
     target, oracle = choose_target(dataset, args.aim), args.aim == ["test"]
-    print(describe(dataset))
+    print(describe(dataset, test_labels=oracle))
     sampled, rows = {}, []
     for row in grid.expand(args, dataset, data.entry_of(dataset).defaults):
         if row.resample == "test" and not (oracle or "test" in (args.resample or [])):

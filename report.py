@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import json
-import multiprocessing
-import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from filelock import FileLock
 
 import canvas
 import figures
+import parallel
 import published
 import records
 import storage
@@ -249,11 +246,8 @@ def write_csvs(comparisons: list[Comparison], results: Path) -> None:
     storage.write(results / "report/attribution.csv", csv_text(frame))
 
 
-_drawing: list[Any] = []
-
-
 def _draw(position: int, number: int) -> bool:
-    comparisons, folder = _drawing
+    comparisons, folder = parallel.shared["comparisons"], parallel.shared["folder"]
     plot = list(figures.FIGURES)[number]
     if figure := plot(comparisons[position]):
         canvas.save(figure, folder / folder_of(comparisons[position]) / plot.__name__)
@@ -267,8 +261,7 @@ def write(results: Path) -> list[str]:
         raise Refusal(f"there is no folder {results}; run train.py first")
     with FileLock(results / ".report.lock"):  # of several shards, the last to finish writes the whole report last
         comparisons, damaged = load(results)
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        with ProcessPoolExecutor(min(8, joblib.cpu_count()), context, _drawing.extend, ([comparisons, folder],)) as pool:
+        with parallel.in_processes(min(8, parallel.cores()), comparisons=comparisons, folder=folder) as pool:
             drawn = [[pool.submit(_draw, one, plot) for plot in range(len(figures.FIGURES))] for one in range(len(comparisons))]
             write_csvs(comparisons, results)
             sections = [section(comparison, results) for comparison in comparisons]

@@ -207,14 +207,20 @@ def random_split(strata: Array, shares: dict[int, float], data_seed: int) -> Arr
     # Golden-ratio steps spread every stretch of rows evenly over [0, 1), however short it is.
     place = np.arange(len(strata)) * (5**0.5 - 1) / 2 % 1
     dealt = np.array([*shares, TRAIN])[np.searchsorted(np.cumsum(list(shares.values())), place, "right")]
-    dealt[np.diff(strata[order], prepend=-1) != 0] = TRAIN
+    firsts = np.flatnonzero(np.diff(strata[order], prepend=-1))
+    dealt[firsts] = TRAIN
+    for stratum in np.split(dealt, firsts[1:]):
+        for split in shares if len(stratum) >= len(shares) + 3 else ():
+            if split not in stratum:  # a worst-group score must not miss a small group
+                stratum[np.flatnonzero(stratum == TRAIN)[-1]] = split
     return dealt[np.argsort(order)]
 
 
-def describe(dataset: Dataset) -> str:
+def describe(dataset: Dataset, test_labels: bool = True) -> str:
     """What was understood, for the user to check before training."""
-    by = ["class", "domain"] if len(dataset.classes) * len(dataset.domains) <= 24 else ["domain"]
     rows = pd.DataFrame({"class": dataset.y, "domain": dataset.domain, "split": dataset.split})
+    rows = rows if test_labels else rows[rows.split != TEST]
+    by = ["class", "domain"] if len(dataset.classes) * len(dataset.domains) <= 24 else ["domain"]
     counts = rows[[*by, "split"]].value_counts().unstack(fill_value=0).sort_index().rename(columns=dict(enumerate(SPLITS)))
     for level, names in (("class", dataset.classes), ("domain", dataset.domains))[-len(by) :]:
         counts = counts.rename(index=dict(enumerate(names)), level=level)
@@ -223,7 +229,7 @@ def describe(dataset: Dataset) -> str:
         f"{len(dataset.classes)} classes, {len(dataset.domains)} domains, {len(dataset.index.sizes)} training groups "
         f"(smallest: {dataset.index.sizes.min()} rows); " + ", ".join(f"{name} {n:,}" for name, n in counts.sum().items())
     )
-    if unseen := dataset.classes[dataset.trained_classes :]:
+    if test_labels and (unseen := dataset.classes[dataset.trained_classes :]):
         lines.append(f"Classes absent from training count as errors, but never as the worst group: {few(unseen)}")
     return "\n".join([*lines, counts.reset_index().to_string(index=False, max_rows=24)])
 

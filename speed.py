@@ -5,7 +5,6 @@ python speed.py [WORKLOAD ...]
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
 import multiprocessing
@@ -181,7 +180,7 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
-    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     parser.add_argument("workloads", nargs="*", type=cli.choice("workload", WORKLOADS)["type"], help=", ".join(WORKLOADS))
     for name in parser.parse_args().workloads or WORKLOADS:
         load = WORKLOADS[name]

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import gc
 import math
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import engine
 import hardware
+import parallel
 import records
 from cli import Refusal
 from inputs import Images
@@ -78,11 +72,11 @@ def run_grid(
         wanted = set(mine)
 
     run_bytes, memory = working_bytes(job, probe, model_bytes), hardware.free_memory(device)
-    workers = min(workers or hardware.cores(), max(1, memory // (run_bytes + (300 << 20)))) if device.type == "cpu" else 1
+    workers = min(workers or parallel.cores(), max(1, memory // (run_bytes + (300 << 20)))) if device.type == "cpu" else 1
     size = min(CACHE_BYTES * (1 if device.type == "cpu" else 256), memory // (2 * workers)) // run_bytes
     stacks = pack(todo, 1 if settings.model in FINE_TUNED else min(max(size, 1), LARGEST_STACK), workers)
     # From the whole grid, not from what is left: a rerun must round alike.
-    threads = max(1, hardware.cores() // min(workers, len(mine))) if settings.model in FINE_TUNED else 1
+    threads = max(1, parallel.cores() // min(workers, len(mine))) if settings.model in FINE_TUNED else 1
     saver = Saver(job, shared, recipe, results, wanted)
     with tqdm(total=len(todo) * settings.steps, desc="training", unit="step", unit_scale=True, leave=False, disable=None) as bar:
         if device.type == "cpu":
@@ -129,46 +123,22 @@ def _train(saver: Saver, runs: list[Run], advance: Callable[[int], Any]) -> Summ
     return summaries
 
 
-_worker: dict[str, Any] = {}
-
-
-def _start_worker(saver: Saver, progress: Any, threads: int) -> None:
-    def exit_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    threadpool_limits(1, "blas")
-    hardware.configure(threads)
-    _worker.update(saver=saver, progress=progress)
-
-
-def _work(position: int, runs: list[Run]) -> Summaries:
+def _work(position: int, runs: list[Run], threads: int) -> Summaries:
     def advance(steps: int) -> None:
         progress[position] += steps
 
-    progress = _worker["progress"]
-    return _train(_worker["saver"], runs, advance)
+    progress = parallel.shared["progress"]
+    hardware.configure(threads)
+    return _train(parallel.shared["saver"], runs, advance)
 
 
 def _in_workers(saver: Saver, stacks: list[list[Run]], workers: int, threads: int, bar: tqdm) -> Summaries:
-    # A fork shares the inputs and the imports for free, but is safe only on Linux.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    progress = context.RawArray("q", len(stacks))
+    progress, summaries = parallel.CONTEXT.RawArray("q", len(stacks)), []
     gc.freeze()  # or each worker's collector would walk, and so copy, all of torch's objects
-    with ProcessPoolExecutor(workers, context, _start_worker, (saver, progress, threads)) as pool:
-        try:
-            futures = [pool.submit(_work, position, stack) for position, stack in enumerate(stacks)]
-            summaries, pending = [], set(futures)
-            while pending:
-                finished, pending = wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION)
-                summaries += [summary for future in finished for summary in future.result()]
-                bar.update(sum(progress) - bar.n)
-            return summaries
-        except BaseException as error:
-            for child in multiprocessing.active_children():
-                child.kill()
-            if isinstance(error, BrokenProcessPool):
-                raise Refusal("a worker died, perhaps for lack of memory; the same command continues from here") from error
-            raise
+    with parallel.in_processes(workers, saver=saver, progress=progress) as pool:
+        pending = {pool.submit(_work, position, stack, threads) for position, stack in enumerate(stacks)}
+        while pending:
+            finished, pending = wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION)
+            summaries += [summary for future in finished for summary in future.result()]
+            bar.update(sum(progress) - bar.n)
+    return summaries

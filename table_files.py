@@ -38,6 +38,8 @@ def read_table(
 
     The `wanted` columns must exist, and take the caller's spelling. The `verbatim` ones are never numbers.
     """
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".npz"):
+        raise Refusal(f"{path} is not a CSV, TSV or Parquet table; save it as one")
     try:
         table = _read_parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _read_text(path, wanted, encoding)
     except UnicodeError as error:

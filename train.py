@@ -37,7 +37,7 @@ def shard(text: str) -> tuple[int, int]:
 
 
 def make_parser() -> cli.Parser:
-    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     flags.add_data_flags(parser)
     flags.add_method_flags(parser)
     add = parser.add_argument_group("model and training (defaults: docs/training.md)").add_argument

@@ -1,5 +1,6 @@
 """Whole commands: interruptions, shards, saved formats and installation."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ from helpers import REPO, command, predictions, read_results, run, save_npz, sco
 
 import analysis
 import engine
+import parallel
 import sweep
 from cli import Refusal
 
@@ -51,6 +53,16 @@ def test_the_same_command_finishes_after_a_blow(blow, message, undisturbed):
     for found, expected in zip(run(LONG), undisturbed, strict=True):
         assert (found["run"], found["sampled"]) == (expected["run"], expected["sampled"])
         assert scores(found) == pytest.approx(scores(expected), abs=0.002)  # another stack may round one row the other way
+
+
+def test_spawned_workers_give_the_same_results(monkeypatch):
+    """As on macOS and Windows."""
+    flags = "--dataset gaussian --method erm lisa --steps 50"
+    forked = run(flags, "forked")
+    monkeypatch.setattr(parallel, "CONTEXT", multiprocessing.get_context("spawn"))
+    assert histories(run(flags)) == histories(forked)
+    analysis.main([])
+    assert list(Path("results/report").glob("*/scores.png"))
 
 
 def test_a_full_disk_gives_one_line_and_spoils_nothing():

@@ -86,7 +86,7 @@ def test_pretrained_image_backbones_read_real_digits(pretrained, name, tuned):
     frame = pd.DataFrame({"file": [f"{row}.png" for row in range(200)], "y": digits.target[:200], "part": np.arange(200) % 5 % 3})
     frame.to_csv("t.csv", index=False)
     frame[frame.part == 2].to_csv("test.csv", index=False)
-    model = f"--model {name} --mix cutmix --steps 24 --eval-every 24 --batch-size 8" if tuned else f"--encoder {name}"
+    model = f"--model {name} --mix cutmix --steps 40 --eval-every 20 --batch-size 16" if tuned else f"--encoder {name}"
     (result,) = run(f"--dataset t.csv --label y --image file --split part --image-size 48 --method mixup {model}")
     correct = predictions(result, "test.csv").label.astype(int) == frame.y[frame.part == 2].to_numpy()
     assert correct.mean() == pytest.approx(scores(result)["test_average"]) and correct.mean() > 0.85

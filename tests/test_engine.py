@@ -121,7 +121,7 @@ def test_a_run_is_the_same_alone_and_in_a_sweep():
 
 def test_shuffling_the_test_labels_changes_no_selection():
     arrays = save_npz()
-    flags = "--dataset data.npz --method all group_dro irm fish --steps 100"
+    flags = "--dataset data.npz --method all group_dro irm fish --steps 100 --lr 0.05"
     before = run(flags, "before")
     arrays["y"][arrays["split"] == 2] = np.random.default_rng(1).permutation(arrays["y"][arrays["split"] == 2])
     save_npz(**arrays)

@@ -136,6 +136,12 @@ def test_one_patients_rows_stay_in_one_split(split):
     assert pd.Series(dataset.split).groupby(dataset.inputs.patient).nunique().max() == 1
 
 
+def test_a_small_group_reaches_every_split():
+    people().assign(city=np.arange(400) // 5, left=np.arange(400) // 5 % 2).to_csv("t.csv", index=False)
+    dataset = load(f"--dataset t.csv {FLAGS}")
+    assert pd.crosstab(dataset.domain, dataset.split).min(axis=None) == 1
+
+
 def test_nothing_is_fitted_on_test_rows():
     frame = people().assign(part=np.tile(["train", "train", "val", "test"], 100))
     frame.to_csv("a.csv", index=False)
