@@ -201,14 +201,14 @@ def curves(comparison: Comparison) -> Figure:
     return figure
 
 
-def degree_of_shift(title: str, unit: str, means: pd.DataFrame, kinds: list[str]) -> Figure:
-    """`means` has a row per method and a column per degree."""
-    styles = [(COLOURS[kind], "osD^v<>PXh*p"[row]) for row, kind in enumerate(kinds)]
-    legend = [key(name, *style, "-") for name, style in zip(means.index, styles, strict=True)]
+def degree_of_shift(title: str, unit: str, cells: pd.DataFrame) -> Figure:
+    """`cells` has a row per method and shift, with its family and mean."""
+    lines = [line for _, line in cells.groupby("method", sort=False)]
+    legend = [key(line.method.iloc[0], COLOURS[line.family.iloc[0]], "osD^v<>PXh*pd"[n], "-") for n, line in enumerate(lines)]
     figure, (axis,) = panels(title, 1, (4.8, 2.8), legend=legend)
-    for (_, row), (colour, marker) in zip(means.iterrows(), styles, strict=True):
-        axis.plot(row.dropna() * 100, color=colour, marker=marker, markersize=4, linewidth=1)
-    axis.set(xlabel="degree of shift", ylabel=f"{unit}, %", xticks=list(means))
+    for line, look in zip(lines, legend, strict=True):
+        axis.plot(line["shift"], 100 * line["mean"], color=look.get_color(), marker=look.get_marker(), markersize=4, linewidth=1)
+    axis.set(xlabel="degree of shift", ylabel=f"{unit}, %", xticks=cells["shift"].unique())
     return figure
 
 

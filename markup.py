@@ -5,10 +5,13 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+
+import storage
 
 LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -56,3 +59,14 @@ def latex_table(frame: pd.DataFrame) -> str:
 
     start = [r"\begin{tabular}{" + "l" * frame.shape[1] + "}", r"\hline", line(frame.columns), r"\hline"]
     return "\n".join([*start, *map(line, frame.fillna("").to_numpy()), r"\hline", r"\end{tabular}", ""])
+
+
+def table(frame: pd.DataFrame, path: Path) -> str:
+    """Saves CSV and LaTeX, and returns Markdown."""
+    storage.write(path.with_name(f"{path.name}.csv"), csv_text(frame))
+    storage.write(path.with_name(f"{path.name}.tex"), latex_table(frame))
+    return markdown_table(frame)
+
+
+def bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {markdown(line)}" for line in lines)

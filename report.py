@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,12 @@ import records
 import storage
 from cli import Refusal, few, mean_and_spread
 from comparisons import EFFECTS, Comparison, family, fit_line, share_tables
-from markup import csv_text, latex_table, markdown, markdown_table
+from markup import bullets, csv_text, markdown, table
+from overview import forecast_check, lisa_tables, shift_series
 from records import SCORES
 from schema import provenance
+
+HASHES = ("fingerprint", "encoder_version")  # in a title only when nothing else tells two comparisons apart
 
 
 def load(results: Path) -> tuple[list[Comparison], list[str]]:
@@ -51,19 +53,9 @@ def load(results: Path) -> tuple[list[Comparison], list[str]]:
     return comparisons, damaged
 
 
-HASHES = ("fingerprint", "encoder_version")  # in a title only when nothing else tells two comparisons apart
-
-
 def folder_of(comparison: Comparison) -> str:
     shared = comparison.shared
     return f"{storage.slug(shared['dataset'])}-{shared['model']}-{storage.digest(shared)[:6]}"
-
-
-def table(frame: pd.DataFrame, path: Path) -> str:
-    """Saves CSV and LaTeX, and returns Markdown."""
-    storage.write(path.with_name(f"{path.name}.csv"), csv_text(frame))
-    storage.write(path.with_name(f"{path.name}.tex"), latex_table(frame))
-    return markdown_table(frame)
 
 
 def headline(comparison: Comparison, results: Path) -> list[str]:
@@ -158,79 +150,6 @@ def correlations(comparison: Comparison) -> pd.DataFrame:
     return frame
 
 
-def bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {markdown(line)}" for line in lines)
-
-
-def lisa_tables(comparisons: list[Comparison], folder: Path) -> list[str]:
-    parts = ["## LISA's tables", "Each cell is test_average / test_worst, in %. UW is resampling by group."]
-    for name, methods in (("main", published.MAIN), ("ablation", published.ABLATION)):
-        rows = [
-            {"comparison": one.title}
-            | {
-                heading: " / ".join(mean_and_spread(one.runs[label][score]) for score in SCORES[2:]) if label else None
-                for heading, key in methods.items()
-                for label in [one.find(*key)]
-            }
-            for one in comparisons
-        ]
-        parts += [f"### {name.capitalize()}", table(pd.DataFrame(rows).dropna(axis=1, how="all"), folder / f"lisa_{name}")]
-    return parts
-
-
-def shift_series(comparisons: list[Comparison], folder: Path) -> list[str]:
-    """LISA's table 7, wherever comparisons differ only in the degree of shift."""
-    series: dict[str, list[Comparison]] = {}
-    for one in comparisons:
-        if one.shared["shift"] is not None:
-            # A default number of steps follows the number of rows, which MetaShift's distances change.
-            rest = {key: value for key, value in one.shared.items() if key not in ("shift", "fingerprint", "steps", "eval_every")}
-            series.setdefault(storage.digest(rest)[:6], []).append(one)
-    parts = []
-    for name, members in series.items():
-        fullest = {one.shared["shift"]: one for one in sorted(members, key=lambda one: len(one.records))}
-        methods = published.MAIN | {"Vanilla mixup": published.ABLATION["Vanilla mixup"]}
-        found = {shift: {row: one.find(*key) for row, key in methods.items()} for shift, one in sorted(fullest.items())}
-        cells = {
-            shift: {row: fullest[shift].by_seed(label) for row, label in rows.items() if label} for shift, rows in found.items()
-        }
-        means = pd.DataFrame({shift: {row: scores.mean() for row, scores in rows.items()} for shift, rows in cells.items()})
-        if len(fullest) < 2 or means.empty:
-            continue
-        first = members[0]
-        title = f"{first.shared['dataset']}, {first.shared['model']}: the degree of shift"
-        kinds = [
-            next(family(fullest[s].methods[rows[row] or ""]) for s, rows in found.items() if rows[row]) for row in means.index
-        ]
-        canvas.save(figures.degree_of_shift(title, first.target_name, means, kinds), folder / f"shift-{name}")
-        text = {
-            f"{shift:g} ({fullest[shift].shared['steps']:,} steps)": {
-                row: mean_and_spread(scores) for row, scores in rows.items()
-            }
-            for shift, rows in cells.items()
-        }
-        parts += [f"## {markdown(title)}", markdown(f"In %: {first.target_name}."), f"![Degree of shift](shift-{name}.png)"]
-        parts.append(table(pd.DataFrame(text).reset_index(names="method"), folder / f"shift-{name}"))
-    return parts
-
-
-def forecast_check(comparisons: list[Comparison], folder: Path) -> list[str]:
-    frame = pd.DataFrame([{"comparison": one.title} | row for one in comparisons for row in one.forecasts()])
-    if frame.empty:
-        return []
-    storage.write(folder / "forecasts.csv", csv_text(frame))
-    frame["outcome"] = np.select(
-        [frame.training == frame.preview, frame.training == "inconclusive"], ["right", "inconclusive"], "wrong"
-    )
-    rows = [
-        {"comparison": title} | {name: Counter(group.outcome)[name] for name in ("right", "wrong", "inconclusive")}
-        | {"wrong about": few(group.method[group.outcome == "wrong"], 40)}
-        for title, group in frame.groupby("comparison", sort=False)
-    ]  # fmt: skip
-    intro = 'Each "helps" or "hurts" of the preview, against the 95% interval of the gain over ERM.'
-    return ["## Was the preview right?", intro, table(pd.DataFrame(rows), folder / "preview_check")]
-
-
 def write_csvs(comparisons: list[Comparison], results: Path) -> None:
     runs = pd.concat([one.all_runs for one in comparisons], ignore_index=True).infer_objects()
     runs["run"] = [f"{results.absolute() / name}.json" for name in runs.run]
@@ -278,10 +197,6 @@ def write(results: Path) -> list[str]:
     lines = [f"Left out: {line}" for line in damaged]
     for comparison in comparisons:
         unofficial = " (not the official data)" * (comparison.data["origin"] == "unofficial")
-        problems = [
-            f"See the report for {len(found)} notes on missing, diverged or constant runs."
-            for found in [comparison.problems()]
-            if found
-        ]
-        lines += [comparison.title + unofficial, *(f"  {line}" for line in headline(comparison, results) + problems), ""]
+        lines += [comparison.title + unofficial, *(f"  {line}" for line in headline(comparison, results))]
+        lines += ["  Some runs are missing, diverged or constant; the report names them."] * bool(comparison.problems()) + [""]
     return [*lines, f"Report: {folder / 'report.md'}"]

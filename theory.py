@@ -11,8 +11,8 @@ from scipy.special import entr, ndtr
 import canvas
 import storage
 from canvas import COLOURS, key, panels
+from markup import table
 from methods import Array, Chance, GroupIndex, Sampler, method, mixup
-from report import table
 
 ROWS, MINORITY = 200_000, 0.025  # LISA's alpha: the share of each of the two minority groups
 CLASS_GAP, DOMAIN_DIRECTION = np.array([2.4, 0.0]), np.array([0.28, 0.96])
