@@ -32,14 +32,16 @@ def _no_formula(value: object) -> object:
     return f"'{value}" if risky else value
 
 
-def csv_text(frame: pd.DataFrame) -> str:
+def csv_text(frame: pd.DataFrame, header: bool = True) -> str:
     """Through Arrow, which writes millions of probabilities ten times faster than pandas."""
     frame = frame.rename(columns=_no_formula)
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].map({value: _no_formula(value) for value in frame[name].dropna().unique()})
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     plain = not any(re.search(r'[",\r\n]', name) for name in table.column_names)
-    pyarrow.csv.write_csv(table, file := io.BytesIO(), pyarrow.csv.WriteOptions(quoting_header="none" if plain else "needed"))
+    pyarrow.csv.write_csv(
+        table, file := io.BytesIO(), pyarrow.csv.WriteOptions(include_header=header, quoting_header="none" if plain else "needed")
+    )
     return file.getvalue().decode()
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -108,12 +109,13 @@ def main(argv: list[str] | None = None) -> None:
         logits = factor * logits + bias
         print("Corrected for label shift: each prediction has seen all rows of the file.", file=sys.stderr)
 
-    table = pd.DataFrame(softmax(logits, axis=1), columns=[f"p_{name}" for name in about["classes"]])
-    table.insert(0, "label", np.array(about["classes"])[logits.argmax(axis=1)])
-    if args.output:
-        storage.write(args.output, csv_text(table))
-    else:
-        sys.stdout.write(csv_text(table))
+    with ExitStack() as stack:
+        scratch = stack.enter_context(storage.atomic(args.output)) if args.output else None
+        file = stack.enter_context(scratch.open("w", encoding="utf-8", newline="")) if scratch else sys.stdout
+        for position, chunk in enumerate(np.array_split(logits, 1 + logits.size // 2**21)):
+            table = pd.DataFrame(softmax(chunk, axis=1), columns=[f"p_{name}" for name in about["classes"]])
+            table.insert(0, "label", np.array(about["classes"])[chunk.argmax(axis=1)])
+            file.write(csv_text(table, header=position == 0))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from schema import Dataset
 from settings import FINE_TUNED, Run, Settings
 
 SAVE_ALL_BYTES = 250e6  # if a grid's models need more, only the first seed's are kept by default
-CACHE_BYTES, LARGEST_STACK = 3 << 20, 48
+CACHE_BYTES, LARGEST_STACK = 12 << 20, 48
 Summaries = list[dict[str, Any]]
 
 
@@ -73,8 +73,9 @@ def run_grid(
 
     run_bytes, memory = working_bytes(job, probe, model_bytes), hardware.free_memory(device)
     workers = min(workers or parallel.cores(), max(1, memory // (run_bytes + (300 << 20)))) if device.type == "cpu" else 1
-    size = min(CACHE_BYTES * (1 if device.type == "cpu" else 256), memory // (2 * workers)) // run_bytes
-    stacks = pack(todo, 1 if settings.model in FINE_TUNED else min(max(size, 1), LARGEST_STACK), workers)
+    size = min(CACHE_BYTES * (1 if device.type == "cpu" else 64), memory // (2 * workers)) // run_bytes
+    alone = settings.model in FINE_TUNED or (settings.model, device.type) == ("cnn", "cpu")  # grouped convolutions are slow there
+    stacks = pack(todo, 1 if alone else min(max(size, 1), LARGEST_STACK), workers)
     # From the whole grid, not from what is left: a rerun must round alike.
     threads = max(1, parallel.cores() // min(workers, len(mine))) if settings.model in FINE_TUNED else 1
     saver = Saver(job, shared, recipe, results, wanted)
