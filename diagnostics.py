@@ -24,7 +24,8 @@ class InputDistance:
         probes = [rng.permutation(rows)[: max(4, PROBE_ROWS // len(domains))] for rows in domains[:PROBE_ROWS]]
         self.domain = np.repeat(np.arange(len(probes)), [len(rows) for rows in probes])
         pool = rng.permutation(index.rows)[:POOL_ROWS]
-        distances = torch.cdist(inputs.sketch(np.concatenate(probes) + test.span.start), inputs.sketch(pool))
+        tests = inputs.sketch(np.concatenate(probes) + test.span.start)
+        distances = torch.cat([torch.cdist(tests, inputs.sketch(rows)) for rows in np.array_split(pool, 1 + len(pool) // 512)], 1)
         nearest = distances.topk(min(NEIGHBOURS, len(pool)), largest=False)
         self.distances, self.groups = nearest.values.numpy(), index.group[pool[nearest.indices.numpy()]]
         self.natural = index.sizes / index.rows

@@ -27,10 +27,11 @@ class Vectors:
         self.shape = values.shape[1:]
 
     def take(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        """With `weights`, (runs, examples, members), each example is a weighted sum of consecutive rows."""
-        bags = rows.view(-1, 1 if weights is None else weights.shape[2])
-        per_row = None if weights is None else weights.view(bags.shape)
-        return F.embedding_bag(bags, self.values, mode="sum", per_sample_weights=per_row).view(len(rows), -1, *self.shape)
+        """With `weights`, (runs, examples, 2), each example is a weighted sum of two consecutive rows."""
+        if weights is None:
+            return self.values.index_select(0, rows.view(-1)).view(*rows.shape, -1)
+        mixed = F.embedding_bag(rows.view(-1, 2), self.values, mode="sum", per_sample_weights=weights.view(-1, 2))
+        return mixed.view(*weights.shape[:2], -1)
 
     def span(self, start: int, stop: int) -> Tensor:
         return self.values[None, start:stop]

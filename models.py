@@ -69,6 +69,7 @@ class Bag(nn.Module):
         super().__init__()
         self.width, self.runs, self.words = BAG_WIDTH, len(init.seeds), shape[0]
         self.table = init(self.words, self.width, fan_in=10_000)  # small, so that rare words add little noise
+        self.gradient: Tensor | None = None
 
     def forward(self, texts: Ragged) -> Tensor:
         words, lengths = texts
@@ -79,10 +80,12 @@ class Bag(nn.Module):
         sums = F.embedding_bag(ids, self.table.detach().view(-1, self.width), offsets, mode="sum")
 
         def scatter(gradient: Tensor) -> None:
-            """Autograd would sort the ids first, which takes longer than the rest of the step."""
-            self.table.grad = torch.zeros_like(self.table)
+            """Autograd would sort the ids and zero a whole table, which takes longer than the rest of the step."""
+            if self.gradient is None:
+                self.gradient, self.touched = torch.zeros_like(self.table), ids
             spread = gradient.repeat_interleave(sizes, dim=0, output_size=len(ids))
-            self.table.grad.view(-1, self.width).index_add_(0, ids, spread)
+            self.gradient.view(-1, self.width).index_fill_(0, self.touched, 0).index_add_(0, ids, spread)
+            self.table.grad, self.touched = self.gradient, ids
 
         if self.training:
             sums.requires_grad_().register_hook(scatter)
