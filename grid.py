@@ -138,4 +138,4 @@ def label(row: Method) -> str:
     fields = [field for field in ("mix", "alpha", "p_sel", "penalty") if getattr(row, field) != getattr(default, field)]
     words += [str(row.mix) if field == "mix" else f"{field}={getattr(row, field):g}" for field in fields]
     marks = {"refit": "[fits validation]", "em": "[sees test inputs]"}
-    return " ".join([*words, marks.get(row.correction or "", ""), "[oracle]" * (row.resample == "test")]).strip()
+    return " ".join(filter(None, [*words, marks.get(row.correction or ""), "[oracle]" * (row.resample == "test")]))
