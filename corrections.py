@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from grid import recent_shares
+from grid import recent_shares, refit_half
 from methods import Array, Sampler
-from schema import TEST, TRAIN, VAL, Dataset, random_split
+from schema import TEST, VAL, Dataset
 
 REFIT_STRENGTHS = (1.0, 0.1, 0.01, 0.001)  # scikit-learn's C
 EM_DOUBT = 0.1  # the validation shares count as this many target rows, per target row
@@ -68,12 +68,6 @@ def to_unlabelled_test_rows(head: Head, dataset: Dataset, _: Sampler) -> Candida
 
 def to_recent_shares(head: Head, dataset: Dataset, sampler: Sampler) -> Candidates:
     return [(head.weight, head.bias + np.log(recent_shares(dataset) / np.maximum(sampler.class_shares, 1e-9)))]
-
-
-def refit_half(dataset: Dataset) -> Array:
-    """The validation rows that a refit may use: half of each group. The others choose."""
-    rows = dataset.rows(VAL)
-    return random_split(dataset.y[rows] * len(dataset.domains) + dataset.domain[rows], {VAL: 0.5}, 0) == TRAIN
 
 
 def refit(head: Head, dataset: Dataset, _: Sampler) -> Candidates:

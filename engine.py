@@ -18,7 +18,7 @@ from torch import Tensor
 import grid
 import storage
 from batches import Batches
-from corrections import CORRECTIONS, Head, refit_half
+from corrections import CORRECTIONS, Head
 from inputs import Images, Inputs, Tokens
 from methods import Array, Sampler
 from metrics import Scorer
@@ -146,7 +146,7 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
     objective = OBJECTIVES[method.objective](Setup(model, samplers, seeds))
     optimizer = Optimizer([w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad], settings)
     batches = Batches(job.inputs, samplers, seeds, settings, job.device)
-    scorers = job.scorers | ({"val": Scorer(dataset, VAL, ~refit_half(dataset))} if method.correction == "refit" else {})
+    scorers = job.scorers | ({"val": Scorer(dataset, VAL, ~grid.refit_half(dataset))} if method.correction == "refit" else {})
 
     candidate = copy.deepcopy(model) if settings.averaging else model
     live, averaged = model.tensors(), candidate.tensors()
@@ -171,10 +171,7 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
                 objective.after_step(step, settings.steps)
             if settings.averaging and (stop - step) % AVERAGE_EVERY == 0:
                 in_average += 1
-                for name, mean in averaged.items():
-                    mean.lerp_(live[name], 1 / in_average) if in_average > 1 and mean.is_floating_point() else mean.copy_(
-                        live[name]
-                    )
+                _add_to_mean(averaged, live, in_average)
             advance(len(runs))
         _set_head_precision(job, training=False)
 
@@ -196,6 +193,14 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
         scores = {split: score(model, job.inputs, scorer) for split, scorer in scorers.items()}
         chosen = [at and at | {split: values[run] for split, values in scores.items()} for run, at in enumerate(chosen)]
     return Outcome(model, samplers, batches.sampled, history, chosen)
+
+
+def _add_to_mean(means: dict[str, Tensor], values: dict[str, Tensor], count: int) -> None:
+    for name, mean in means.items():
+        if count > 1 and mean.is_floating_point():
+            mean.lerp_(values[name], 1 / count)
+        else:
+            mean.copy_(values[name])
 
 
 def _choose(job: Job, evaluations: list[dict[str, Any]]) -> dict[str, Any] | None:

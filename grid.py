@@ -11,7 +11,8 @@ import numpy as np
 
 from cli import Refusal
 from methods import CRITERIA, METHODS, Array, Method, Sampler, method
-from schema import TEST, Dataset
+from metrics import Scorer
+from schema import TEST, TRAIN, VAL, Dataset, random_split
 
 EIGHT = [name for name in CRITERIA if name != "any"]
 STUDY = [
@@ -90,6 +91,8 @@ def obstacle(row: Method, dataset: Dataset) -> str | None:
         return "it needs two or more training domains that are periods (numbers or ISO dates)"
     if row.resample == "test" and not dataset.class_shares(TEST).any():
         return "no test row has a class seen in training"
+    if row.correction == "refit" and not _can_refit(dataset):
+        return "the validation split is too small to fit on one half and score on the other"
     if row.batch_domains and len(dataset.index.domain_sizes) < 2:
         return "it compares domains, and training has only one"
     if (drawn := sampler(row, dataset)).unpaired_share > 1 - 1e-9:
@@ -101,6 +104,22 @@ def sampler(row: Method, dataset: Dataset) -> Sampler:
     if row.resample == "recent":
         return Sampler(dataset.index, row, recent_shares(dataset))
     return Sampler(dataset.index, row, dataset.class_shares(TEST) if row.resample == "test" else None)
+
+
+def refit_half(dataset: Dataset) -> Array:
+    """The validation rows that a refit may use: half of each group. The others choose."""
+    rows = dataset.rows(VAL)
+    return random_split(dataset.y[rows] * len(dataset.domains) + dataset.domain[rows], {VAL: 0.5}, 0) == TRAIN
+
+
+def _can_refit(dataset: Dataset) -> bool:
+    half = refit_half(dataset)
+    fitted = dataset.y[dataset.rows(VAL)][half]
+    try:
+        Scorer(dataset, VAL, ~half)
+    except Refusal:
+        return False
+    return len(set(fitted[fitted < dataset.trained_classes])) > 1
 
 
 def recent_shares(dataset: Dataset) -> Array:

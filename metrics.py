@@ -45,7 +45,7 @@ class Scorer:
         # One row of this matrix per score: all rows, then each domain, then each group.
         sets = np.concatenate([np.zeros(counted.sum(), int), 1 + domain, 1 + len(present) + group])
         members = np.concatenate([np.flatnonzero(counted), rows, rows])
-        self.sets = sparse.csr_array((np.ones(len(sets), np.float32), (sets, members)), (sets.max() + 1, len(counted)))
+        self.sets = sparse.csr_array((np.ones(len(sets), np.float32), (sets, members)), (sets.max(initial=0) + 1, len(counted)))
         self.sizes = np.diff(self.sets.indptr)
         self.domain_rows = np.split(self.sets.indices, self.sets.indptr[1 : len(present) + 2])[:-1]  # after all rows
         self.learnable = self.group_class < dataset.trained_classes

@@ -91,6 +91,8 @@ def _read_parquet(path: Path) -> pa.Table:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
             column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
+        if pa.types.is_timestamp(column.type):  # spelled as in a CSV
+            column = pc.replace_substring_regex(column.cast(pa.string()), r"( 00:00:00)?(\.0+)?$", "")
         try:
             floating = pa.types.is_floating(column.type)
             columns[name] = column.cast(pa.float64()) if floating else column.cast(pa.string()).fill_null("")

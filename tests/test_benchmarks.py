@@ -16,6 +16,7 @@ from helpers import COLOURS, load, paint, refused, run, scores
 from PIL import Image
 
 import benchmarks
+import train
 
 CNN, BAG = "--model cnn --steps 60 --batch-size 16 --lr 0.01 --eval-every 30", "--model bag --steps 60 --lr 0.02"
 
@@ -285,6 +286,16 @@ def test_cmnist_follows_its_recipe():
     assert (dataset.y == y).all() and np.bincount(dataset.split).tolist() == [300, 100, 200]
     assert (dataset.inputs[:, :, 0, 0] == 200 * np.eye(3)[green.astype(int)]).all()
     assert (np.array(dataset.domains)[dataset.domain] == np.where(green, "green", "red")).all()
+
+
+def test_finetune_counts_the_papers_epochs_in_steps(toy_resnet):
+    rows = four_groups()
+    rows["img_filename"] = [f"{number}.jpg" for number in rows.index]
+    rows.to_csv(folder("waterbirds", rows.img_filename, rows.shown) / "metadata.csv")
+    args = train.make_parser().parse_args(f"--dataset waterbirds --finetune --encoder {toy_resnet} --method lisa".split())
+    shared, (one,), _ = train.plan(load("--dataset waterbirds"), args)
+    assert (shared.model, shared.optimizer, shared.weight_decay, one.lr) == ("resnet50", "sgd", 1e-4, 1e-3)
+    assert (shared.steps, shared.batch_size, shared.averaging) == (300 * 20 // 16, 16, False)
 
 
 def test_a_file_in_another_form_is_named():

@@ -117,8 +117,16 @@ def test_dfr_is_scored_on_validation_rows_it_was_not_fitted_to():
     save_npz(x=rng.standard_normal((600, 400)))  # pure noise, which a refit can memorise
     (result,) = run("--dataset data.npz --method dfr --steps 20")
     assert result["chosen"]["val"]["rows"] < 0.7
-    half = corrections.refit_half(load("--dataset data.npz"))
+    half = grid.refit_half(load("--dataset data.npz"))
     assert half.mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("validation_labels", [[0, 1], [0, 0, 0, 0]])
+def test_dfr_is_skipped_when_validation_is_tiny(validation_labels, capsys):
+    y = np.append(validation_labels, np.arange(600 - len(validation_labels)) % 2)
+    save_npz(y=y, split=np.where(np.arange(600) < len(validation_labels), 1, np.arange(600) // 300 * 2))
+    assert len(run("--dataset data.npz --method erm dfr label_shift --steps 5")) == 2
+    assert "cannot run: the validation split is too small" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("target, least_gain", [([0.6, 0.3, 0.1], -0.003), ([0.1, 0.2, 0.7], 0.1)])

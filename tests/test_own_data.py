@@ -136,6 +136,12 @@ def test_one_patients_rows_stay_in_one_split(split):
     assert pd.Series(dataset.split).groupby(dataset.inputs.patient).nunique().max() == 1
 
 
+def test_parquet_dates_are_periods_spelled_as_in_a_csv():
+    people().assign(city=pd.to_datetime("2020-01-30") + pd.to_timedelta(np.arange(400) % 3, "D")).to_parquet("t.parquet")
+    dataset = load(f"--dataset t.parquet {FLAGS} --test-domains 2020-02-01")
+    assert dataset.domains == ["2020-01-30", "2020-01-31", "2020-02-01"] and dataset.tests_the_future
+
+
 def test_a_small_group_reaches_every_split():
     people().assign(city=np.arange(400) // 5, left=np.arange(400) // 5 % 2).to_csv("t.csv", index=False)
     dataset = load(f"--dataset t.csv {FLAGS}")
