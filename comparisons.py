@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 import grid
 import records
 from forecast import divergence
-from methods import METHODS, Array, Method
+from methods import CRITERIA, METHODS, RESAMPLING, Array, Method
 from records import SCORES, Record
 from schema import Scoring
 
@@ -193,7 +193,7 @@ class Comparison:
 
 
 def _table_order(row: Method) -> tuple[Any, ...]:
-    criteria, resampling = [*grid.EIGHT, "any", None], [None, "class", "domain", "group", "recent", "test"]
+    criteria, resampling = [*CRITERIA, None], [None, *RESAMPLING]
     order = FAMILIES.index(family(row)), list(METHODS).index(row.name), resampling.index(row.resample)
     return *order, criteria.index(row.criterion), grid.label(row)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import hardware
 from cli import Refusal
-from methods import Array
+from methods import Array, starts
 from settings import Settings
 from storage import digest
 
@@ -128,7 +128,7 @@ class TextEncoder(nn.Module):
 
     def forward(self, texts: Ragged) -> Tensor:
         device, order = self.network.device, np.argsort(texts.lengths, kind="stable")
-        first, pooled = np.cumsum(texts.lengths) - texts.lengths, []
+        first, pooled = starts(texts.lengths), []
         for members in np.split(order, self._cuts(texts.lengths[order], device)):
             lengths = texts.lengths[members]
             positions = np.arange(lengths[-1])

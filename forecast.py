@@ -30,15 +30,21 @@ def divergence(target: Array, shares: Array) -> Array:
     return (target * np.log(np.maximum(target, 1e-300) / np.maximum(shares, 1e-6))).sum(axis=-1)
 
 
+def validation_target(dataset: Dataset) -> Target:
+    return Target("the validation class shares", dataset.class_shares(VAL))
+
+
+def recent_target(dataset: Dataset) -> Target:
+    return Target("the class shares forecast from the latest training periods", recent_shares(dataset))
+
+
 def metric_target(dataset: Dataset) -> Target:
     """The best guess at what the metric will weigh that needs no test label."""
     index = dataset.index
     if dataset.scoring.worst == "group" and dataset.scoring.target == "worst":
         groups = np.full(len(index.sizes), 1 / len(index.sizes))
         return Target("equal groups, as a worst-group metric weighs them", np.bincount(index.group_class, groups), groups)
-    if dataset.tests_the_future and not dataset.held_out(VAL):
-        return Target("the class shares forecast from the latest training periods", recent_shares(dataset))
-    return Target("the validation class shares", dataset.class_shares(VAL))
+    return recent_target(dataset) if dataset.tests_the_future and not dataset.held_out(VAL) else validation_target(dataset)
 
 
 def forecast(sampler: Sampler, dataset: Dataset, target: Target | None = None) -> Forecast:

@@ -14,7 +14,7 @@ import grid
 import storage
 from cli import Refusal, few, plain_table
 from comparisons import share_tables
-from forecast import NEGLIGIBLE, Target, forecast, metric_target
+from forecast import NEGLIGIBLE, Target, forecast, metric_target, recent_target, validation_target
 from markup import csv_text
 from methods import method
 from schema import TEST, TRAIN, VAL, Dataset, describe
@@ -27,13 +27,13 @@ def choose_target(dataset: Dataset, words: list[str]) -> Target:
     if words == ["metric"]:
         return metric_target(dataset)
     if words == ["validation"]:
-        return Target("the validation class shares", dataset.class_shares(VAL))
+        return validation_target(dataset)
     if words == ["test"]:
         return Target("the test class shares [oracle: this uses test labels]", dataset.class_shares(TEST))
     if words == ["recent"]:
         if reason := grid.obstacle(method("recent_prior"), dataset):
             raise Refusal(f"--aim recent cannot be used: {reason}")
-        return Target("the class shares forecast from the latest training periods", grid.recent_shares(dataset))
+        return recent_target(dataset)
     classes = dataset.classes[: dataset.trained_classes]
     shares = np.zeros(len(classes))
     for word in words:

@@ -21,7 +21,7 @@ from comparisons import EFFECTS, Comparison, family, fit_line, share_tables
 from markup import bullets, csv_text, markdown, table
 from overview import forecast_check, lisa_tables, shift_series
 from records import SCORES
-from schema import provenance
+from schema import provenance, unseen_classes_note
 
 HASHES = ("fingerprint", "encoder_version")  # in a title only when nothing else tells two comparisons apart
 
@@ -93,7 +93,7 @@ def facts(comparison: Comparison) -> list[str]:
         comparison.scoring.in_words() + (f" id: {id_score}, on the {split} split." if split else ""),
         f"Test {'groups' if comparison.scoring.worst == 'group' else 'domains'} and their rows, smallest first: "
         + few((f"{name} ({size:,})" for name, size in sorted(sizes.items(), key=lambda item: item[1])), 24),
-        *([f"Classes absent from training count as errors, but never as the worst group: {few(unseen)}"] if unseen else []),
+        *([unseen_classes_note(unseen)] if unseen else []),
         *(
             f"The {name} scores {100 * score['average']:.1f} (test_average) and {100 * score['worst']:.1f} (test_worst)."
             for name, score in (data["references"] or {"majority class": {"average": 0.5, "worst": 0.5}}).items()

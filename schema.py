@@ -230,8 +230,12 @@ def describe(dataset: Dataset, test_labels: bool = True) -> str:
         f"(smallest: {dataset.index.sizes.min()} rows); " + ", ".join(f"{name} {n:,}" for name, n in counts.sum().items())
     )
     if test_labels and (unseen := dataset.classes[dataset.trained_classes :]):
-        lines.append(f"Classes absent from training count as errors, but never as the worst group: {few(unseen)}")
+        lines.append(unseen_classes_note(unseen))
     return "\n".join([*lines, counts.reset_index().to_string(index=False, max_rows=24)])
+
+
+def unseen_classes_note(names: list[str]) -> str:
+    return f"Classes absent from training count as errors, but never as the worst group: {few(names)}"
 
 
 def provenance(source: str, origin: str) -> str:
