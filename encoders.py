@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import hardware
 from cli import Refusal
 from methods import Array, starts
+from resnet import FrozenResNet
 from settings import Settings
 from storage import digest
 
@@ -169,45 +170,21 @@ class ImageEncoder(nn.Module):
         return self.network(batch.to(next(self.parameters()).dtype)).float()[None]
 
 
-class FusedResNet(nn.Module):
-    """A frozen ResNet on oneDNN's kernels, which add and rectify inside each convolution and pack its weights once."""
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network = network
-        self.packed: dict[Any, Tensor] = {}
-
-    def forward(self, x: Tensor) -> Tensor:
-        net = self.network
-        x = net.maxpool(self._convolve(net.conv1, x.contiguous(memory_format=torch.channels_last)))
-        for block in (*net.layer1, *net.layer2, *net.layer3, *net.layer4):
-            shortcut = self._convolve(block.downsample[0], x, activation="none") if block.downsample else x
-            x = self._convolve(block.conv3, self._convolve(block.conv2, self._convolve(block.conv1, x)), onto=shortcut)
-        return x.float().mean((2, 3))
-
-    def _convolve(self, conv: Any, x: Tensor, activation: str = "relu", onto: Tensor | None = None) -> Tensor:
-        kernels, geometry = torch.ops.mkldnn, (conv.padding, conv.stride, conv.dilation, conv.groups)
-        if (conv, x.shape) not in self.packed:
-            self.packed[conv, x.shape] = kernels._reorder_convolution_weight(conv.weight, *geometry, list(x.shape))
-        layer = self.packed[conv, x.shape], conv.bias, *geometry
-        if onto is None:
-            return kernels._convolution_pointwise(x, *layer, activation, [], "")
-        return kernels._convolution_pointwise_.binary(onto, x, *layer, "add", 1.0, activation, [], "")
+def load(settings: Settings, text: bool) -> TextEncoder | ImageEncoder:
+    network = copy.deepcopy(_pretrained(str(settings.encoder), settings.encoder_version, text))
+    return TextEncoder(network, settings.pooling) if text else ImageEncoder(network)
 
 
-def freeze(encoder: TextEncoder | ImageEncoder, device: torch.device, precision: str) -> nn.Module:
+def load_frozen(settings: Settings, text: bool, device: torch.device) -> nn.Module:
     """For inference only: each batch norm that follows a convolution is folded into it."""
-    encoder.eval().requires_grad_(False)
+    dtype = torch.bfloat16 if settings.precision == "bf16" and hardware.has_bf16(device) else torch.float32
+    network = _pretrained(str(settings.encoder), settings.encoder_version, text)
+    if hasattr(network, "layer4") and hardware.has_onednn(device):
+        return ImageEncoder(FrozenResNet(network, dtype))
+    encoder = load(settings, text).eval().requires_grad_(False)
     for parent in list(encoder.modules()):
         for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
-    if device.type == "cpu" and hardware.has_bf16(device) and hasattr(encoder.network, "layer4"):  # such CPUs have oneDNN
-        encoder.network = FusedResNet(encoder.network)
-    return encoder.to(device, torch.bfloat16 if precision == "bf16" else torch.float32)
-
-
-def load(settings: Settings, text: bool) -> TextEncoder | ImageEncoder:
-    network = copy.deepcopy(_pretrained(str(settings.encoder), settings.encoder_version, text))
-    return TextEncoder(network, settings.pooling) if text else ImageEncoder(network)
+    return encoder.to(device, dtype)

@@ -6,6 +6,7 @@ only. Given a filled recipe, nothing is fitted.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ from settings import Settings
 from storage import cached_rows, digest
 
 IMAGENET = [255 * value for value in (0.485, 0.456, 0.406)], [255 * value for value in (0.229, 0.224, 0.225)]
-MAX_VOCABULARY, THUMBNAIL_SIZE = 30_000, 32
+MAX_VOCABULARY, THUMBNAIL_SIZE, PASS_PIXELS = 30_000, 32, 16 * 224 * 224
 SEPARATORS = {"text": r"[^\pL\pN\pM]+", "codes": r"[\s,;|]+"}
 
 
@@ -124,9 +125,12 @@ class Preprocessor:
 
         def encode() -> Iterator[Array]:
             inputs = source or self._tokens(raw)
-            encoder = encoders.freeze(encoders.load(settings, text), self.device, settings.precision)
+            encoder = encoders.load_frozen(settings, text, self.device)
             threads = parallel.cores()
-            size = min(4096, -(-len(raw) // threads)) if text else 8 if self.device.type == "cpu" else 64
+            most = (
+                4096 if text else PASS_PIXELS * (1 if self.device.type == "cpu" else 4) // max(math.prod(inputs.shape[:2]), 64**2)
+            )
+            size = max(1, min(most, math.ceil(len(raw) / threads)))
 
             @torch.inference_mode()
             def run(start: int, stop: int) -> Array:

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
 import encoders
-from inputs import ImageFiles
+import hardware
+from inputs import CPU, ImageFiles
 from settings import Settings
 
 TEXTS = ["red", "green and so blue", "", "so so so so so so red", "blue and green"]
@@ -36,13 +37,27 @@ def test_frozen_image_features_equal_torchvisions(name):
     import torchvision
 
     torch.manual_seed(0)
-    network, images = getattr(torchvision.models, name)(), torch.randn(4, 3, 64, 64)
-    network(images)  # gives the batch norms statistics worth folding
+    network = getattr(torchvision.models, name)()
+    network(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics worth folding
     save_file(network.state_dict(), "model.safetensors")
     network.fc = network.classifier = torch.nn.Identity()
-    encoder = encoders.load(Settings("linear", 1, 1, 1, encoder=str(Path.cwd())), text=False)
-    found = encoders.freeze(encoder, torch.device("cpu"), "fp32")(images.permute(0, 2, 3, 1)[None])[0]
-    torch.testing.assert_close(found, network.eval()(images), rtol=1e-3, atol=1e-3)
+    fp32, bf16 = (
+        encoders.load_frozen(Settings("linear", 1, 1, 1, encoder=str(Path.cwd()), precision=precision), False, CPU)
+        for precision in ("fp32", "bf16")
+    )
+    # Odd sides leave half tiles, a short batch reuses a long one's weights, and the last size is too small for tiles.
+    for shape in (5, 3, 224, 224), (1, 3, 224, 224), (3, 3, 101, 151), (2, 1, 30, 29):
+        images = torch.randn(shape)
+        with torch.inference_mode():
+            expected = network.eval()(images.expand(-1, 3, -1, -1))
+            torch.testing.assert_close(fp32(images.movedim(1, 3)[None])[0], expected, rtol=1e-3, atol=1e-3)
+            assert (bf16(images.movedim(1, 3)[None])[0] - expected).norm() < 0.05 * expected.norm()
+
+
+def test_features_are_fp32_where_bf16_would_be_emulated(toy_bert, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda _: False)
+    encoder = encoders.load_frozen(Settings("linear", 1, 1, 1, encoder=str(toy_bert), precision="bf16"), True, CPU)
+    assert {weight.dtype for weight in encoder.parameters()} == {torch.float32}
 
 
 def test_crops_match_the_published_transforms():
