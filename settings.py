@@ -83,6 +83,8 @@ def defaults_for(dataset: Dataset, args: Namespace) -> dict[str, Any]:
 def resolve(dataset: Dataset, args: Namespace, defaults: dict[str, Any], has_bf16: bool) -> Settings:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     chosen = defaults | {name: value for name, value in given.items() if value is not None}
+    if args.weight_decay is None and (chosen["optimizer"] == "adamw") != (defaults["optimizer"] == "adamw"):
+        chosen["weight_decay"] = 0.0  # the others add it to the gradient, where AdamW's usual sizes wipe out the weights
     model, kind = chosen["model"], dataset.kind
     if model in FINE_TUNED and kind in IMAGES:
         chosen["encoder"] = args.encoder or model
