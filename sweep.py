@@ -80,7 +80,8 @@ def run_grid(
     threads = max(1, parallel.cores() // min(workers, len(mine))) if settings.model in FINE_TUNED else 1
     saver = Saver(job, shared, recipe, results, wanted)
     with tqdm(total=len(todo) * settings.steps, desc="training", unit="step", unit_scale=True, leave=False, disable=None) as bar:
-        if device.type == "cpu":
+        # A process that has started threads, as autograd does beside a GPU, could not fork for the next dataset.
+        if device.type == "cpu" and (min(workers, len(stacks)) > 1 or threads > 1 or torch.cuda.is_available()):
             return summaries + _in_workers(saver, stacks, min(workers, len(stacks)), threads, bar)
         return summaries + [summary for stack in stacks for summary in _train(saver, stack, bar.update)]
 
