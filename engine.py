@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import io
+import itertools
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,47 +24,13 @@ from corrections import CORRECTIONS, Head
 from inputs import Images, Inputs, Tokens
 from methods import Array, Sampler
 from metrics import Scorer
-from models import Stack
-from objectives import OBJECTIVES, Setup
+from models import Bag, Stack
+from objectives import OBJECTIVES, Batch, Objective, Setup
+from optimizer import Optimizer
 from schema import SPLITS, VAL, Dataset
 from settings import Run, Settings, wide_head
 
 AVERAGE_EVERY = 8  # steps between the weights that go into an averaged checkpoint
-
-
-class Optimizer:
-    """SGD with momentum 0.9, Adam or AdamW, straight on torch's fused kernels.
-
-    torch.optim takes a second to import, and its bookkeeping costs more per step than a small model does.
-    """
-
-    def __init__(self, weights: list[Tensor], settings: Settings) -> None:
-        self.weights, self.name, self.decay = weights, settings.optimizer, settings.weight_decay
-        self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(1 if self.name == "sgd" else 2)]
-        self.count = torch.zeros((), device=weights[0].device)
-
-    @torch.no_grad()
-    def step(self, lr: float) -> None:
-        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights]
-        shared: dict[str, Any] = {"lr": lr, "weight_decay": self.decay, "maximize": False}
-        if self.name == "sgd":
-            shared |= {"momentum": 0.9, "dampening": 0.0, "nesterov": False, "is_first_step": False}
-            torch._fused_sgd_(self.weights, gradients, self.moments[0], **shared)
-        else:
-            kernel = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
-            shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            counts = [self.count.add_(1)] * len(gradients)
-            kernel(self.weights, gradients, self.moments[0], self.moments[1], [], counts, **shared)
-        for weight in self.weights:
-            weight.grad = None
-
-
-def schedule(settings: Settings, step: int) -> float:
-    """The factor on the learning rate. Cosine warms up over the first tenth of the run."""
-    if settings.schedule == "constant":
-        return 1.0
-    done = (step - 0.5) / settings.steps
-    return done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
 
 
 def chunk_rows(model: Stack, inputs: Inputs) -> int:
@@ -144,7 +112,7 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
     if not method.adjust:  # there the loss adds the prior
         model.start_at_prior(np.stack([sampler.class_shares for sampler in samplers]))
     objective = OBJECTIVES[method.objective](Setup(model, samplers, seeds))
-    optimizer = Optimizer([w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad], settings)
+    optimizer = Optimizer([w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad], settings, runs[0].lr)
     batches = Batches(job.inputs, samplers, seeds, settings, job.device)
     scorers = job.scorers | ({"val": Scorer(dataset, VAL, ~grid.refit_half(dataset))} if method.correction == "refit" else {})
 
@@ -158,21 +126,23 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
 
     stream = batches.after(step)
     while step < settings.steps:
-        stop, in_average = min(step + settings.eval_every, settings.steps), 0
+        stop = min(step + settings.eval_every, settings.steps)
         torch.default_generator.manual_seed(hash((seeds[0], step)) % 2**32)  # dropout, alike on resuming
         if job.device.type == "cuda":
             torch.cuda.manual_seed_all(torch.initial_seed())
         model.train()
         _set_head_precision(job, training=True)
-        for step in range(step + 1, stop + 1):  # noqa: B020
-            objective.backward(model, next(stream), step / settings.steps)
-            optimizer.step(runs[0].lr * schedule(settings, step))
-            if objective.after_step:
-                objective.after_step(step, settings.steps)
-            if settings.averaging and (stop - step) % AVERAGE_EVERY == 0:
-                in_average += 1
+        for in_average, end in enumerate(range(stop, step, -AVERAGE_EVERY)[::-1], 1):
+            steps = range(step + 1, end + 1)
+            with _next_batches(stream, steps, model, optimizer, objective) as upcoming:
+                for step, batch in zip(steps, upcoming, strict=True):
+                    objective.backward(model, batch, step / settings.steps)
+                    optimizer.step(step)
+                    if objective.after_step:
+                        objective.after_step(step, settings.steps)
+                    advance(len(runs))
+            if settings.averaging:
                 _add_to_mean(averaged, live, in_average)
-            advance(len(runs))
         _set_head_precision(job, training=False)
 
         scores = {split: score(candidate, job.inputs, scorer) for split, scorer in scorers.items()}
@@ -193,6 +163,22 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
         scores = {split: score(model, job.inputs, scorer) for split, scorer in scorers.items()}
         chosen = [at and at | {split: values[run] for split, values in scores.items()} for run, at in enumerate(chosen)]
     return Outcome(model, samplers, batches.sampled, history, chosen)
+
+
+@contextmanager
+def _next_batches(
+    stream: Iterator[Batch], steps: range, model: Stack, optimizer: Optimizer, objective: Objective
+) -> Iterator[Iterable[Batch]]:
+    """A few steps read few of a bag's words, and on a CPU the optimiser's passes over the rest are most of the work."""
+    upcoming: Iterable[Batch] = itertools.islice(stream, len(steps))
+    if isinstance(bag := model.body, Bag) and bag.table.is_cpu and optimizer.can_coast and not objective.after_step:
+        upcoming = list(upcoming)
+        rows = bag.rows_read([batch.x for batch in upcoming])
+        if len(rows) < bag.runs * bag.words / 2:
+            with optimizer.only_rows(bag.table, rows, steps), bag.holding(rows):
+                yield upcoming
+            return
+    yield upcoming
 
 
 def _add_to_mean(means: dict[str, Tensor], values: dict[str, Tensor], count: int) -> None:

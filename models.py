@@ -7,7 +7,8 @@ A model is a body, which gives features (runs, examples, width), and a linear he
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -69,27 +70,39 @@ class Bag(nn.Module):
         super().__init__()
         self.width, self.runs, self.words = BAG_WIDTH, len(init.seeds), shape[0]
         self.table = init(self.words, self.width, fan_in=10_000)  # small, so that rare words add little noise
-        self.gradient: Tensor | None = None
+        self.place = np.arange(self.runs * self.words)  # of each run's words in the table
 
     def forward(self, texts: Ragged) -> Tensor:
-        words, lengths = texts
         if not self.training:  # every run reads the same texts
-            words, lengths = np.tile(words, self.runs), np.tile(lengths, self.runs)
-        words = words + np.repeat(np.arange(self.runs) * self.words, lengths.reshape(self.runs, -1).sum(axis=1))
-        ids, offsets, sizes = (send(part, self.table.device) for part in (words, starts(lengths), lengths))
-        sums = F.embedding_bag(ids, self.table.detach().view(-1, self.width), offsets, mode="sum")
+            texts = Ragged(np.tile(texts.ids, self.runs), np.tile(texts.lengths, self.runs))
+        rows, table = self.place[self._rows(texts)], self.table.detach().view(-1, self.width)
+        sums = _sum_bags(table, rows, texts.lengths)
 
-        def scatter(gradient: Tensor) -> None:
-            """Autograd would sort the ids and zero a whole table, which takes longer than the rest of the step."""
-            if self.gradient is None:
-                self.gradient, self.touched = torch.zeros_like(self.table), ids
-            spread = gradient.repeat_interleave(sizes, dim=0, output_size=len(ids))
-            self.gradient.view(-1, self.width).index_fill_(0, self.touched, 0).index_add_(0, ids, spread)
-            self.table.grad, self.touched = self.gradient, ids
+        def transposed(gradient: Tensor) -> None:
+            """A word's gradient is the sum over the texts that hold it: a bag again, and far faster than autograd's way."""
+            pairs = np.sort(rows << 32 | np.repeat(np.arange(len(texts.lengths)), texts.lengths))
+            self.table.grad = _sum_bags(gradient, pairs & 0xFFFFFFFF, np.bincount(rows, minlength=len(table))).view_as(self.table)
 
         if self.training:
-            sums.requires_grad_().register_hook(scatter)
+            sums.requires_grad_().register_hook(transposed)
         return sums.view(self.runs, -1, self.width)
+
+    def _rows(self, texts: Ragged) -> Array:
+        return texts.ids + np.repeat(np.arange(self.runs) * self.words, texts.lengths.reshape(self.runs, -1).sum(axis=1))
+
+    def rows_read(self, batches: list[Ragged]) -> Array:
+        return np.flatnonzero(np.bincount(np.concatenate([self._rows(texts) for texts in batches])))
+
+    @contextmanager
+    def holding(self, rows: Array) -> Iterator[None]:
+        """While the table holds only these rows."""
+        self.place[rows] = np.arange(len(rows))
+        yield
+        self.place[rows] = rows
+
+
+def _sum_bags(values: Tensor, rows: Array, lengths: Array) -> Tensor:
+    return F.embedding_bag(send(rows, values.device), values, send(starts(lengths), values.device), mode="sum")
 
 
 class ConvBlock(nn.Module):

@@ -16,7 +16,7 @@ import pytest
 from helpers import REPO, command, predictions, read_results, run, save_npz, scores
 
 import analysis
-import engine
+import optimizer
 import parallel
 import sweep
 from cli import Refusal
@@ -87,7 +87,7 @@ def test_a_long_run_resumes_from_its_last_evaluation(model, monkeypatch, request
         flags += f"t.csv --text t --label y --domain d --encoder {request.getfixturevalue('toy_bert')}"
     else:
         flags += "cdigits --augment shift"
-    whole, schedule = run(flags, "whole"), engine.schedule
+    whole, schedule = run(flags, "whole"), optimizer.schedule
 
     def fail_at(bad_step):
         def factor(settings, step):
@@ -95,7 +95,7 @@ def test_a_long_run_resumes_from_its_last_evaluation(model, monkeypatch, request
                 raise Refusal("cut off")
             return schedule(settings, step)
 
-        monkeypatch.setattr(engine, "schedule", factor)
+        monkeypatch.setattr(optimizer, "schedule", factor)
 
     fail_at(17)
     with pytest.raises(Refusal, match="cut off"):

@@ -1,6 +1,7 @@
 """The stacked trainer against plain PyTorch, and the promises that make comparisons fair."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,8 @@ from batches import BLOCK_EXAMPLES
 from encoders import Ragged
 from inputs import Images, Tokens, Vectors, augment
 from methods import BOXES, Chance, cutmix_masks, method
-from models import Stack
+from models import Bag, Stack
+from optimizer import Optimizer
 from schema import assemble
 from settings import Run, Settings
 
@@ -95,6 +97,33 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix):
                 stock.step()
             expected = head(body.eval()(x)).detach().numpy()
             assert pytest.approx(expected, abs=2e-4) == engine.logits_of(stacked, inputs, slice(0, 90))[position].T
+
+
+@pytest.mark.parametrize("optimizer, decay, schedule", [("adam", 0, "constant"), ("adamw", 0.5, "cosine")])
+@pytest.mark.parametrize("averaging", [False, True])
+def test_words_left_out_of_steps_catch_up_with_dense_adam(optimizer, decay, schedule, averaging, monkeypatch):
+    rng = np.random.default_rng(0)
+    y, lengths = rng.integers(3, size=900), rng.integers(5, size=900)
+    inputs = Tokens(Ragged(rng.integers(2000, size=lengths.sum()), lengths), 2000)
+    dataset = assemble(np.zeros((900, 1), np.float32), "vectors", y, y % 2, np.repeat([0, 1, 2], 300))
+    job = engine.Job(dataset, Settings("bag", 45, BATCH, 45, optimizer, decay, schedule, averaging), inputs, CPU)
+    runs, coasted, coast = [Run(method("mixup"), 0.01, seed) for seed in (0, 1)], [], Optimizer._coast
+
+    monkeypatch.setattr(Optimizer, "_coast", lambda self, state, steps: (coasted.extend(steps), coast(self, state, steps)))
+    found = engine.train(job, runs, lambda _: None).model.body.table
+    monkeypatch.setattr(Bag, "rows_read", lambda *_: np.arange(4000))  # too many to leave any out
+    expected = engine.train(job, runs, lambda _: None).model.body.table
+    assert coasted == list(range(1, 46))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)  # a hundredth of one step
+
+
+@pytest.mark.parametrize(
+    "flags, decay", [("", 0.1), ("--optimizer adam", 0), ("--optimizer sgd", 0), ("--optimizer sgd --weight-decay 0.1", 0.1)]
+)
+def test_adamws_default_decay_is_not_given_to_another_optimiser(flags, decay):
+    pd.DataFrame({"text": ["red", "blue"] * 50, "y": [0, 1] * 50}).to_csv("t.csv", index=False)
+    (result,) = run(f"--dataset t.csv --label y --text text --method erm --steps 2 {flags}")
+    assert result["comparison"]["weight_decay"] == decay
 
 
 def test_an_averaged_checkpoint_is_the_mean_of_the_weights_along_the_way():
