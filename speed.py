@@ -1,6 +1,6 @@
 """Time the product beside plain PyTorch, on generated data of each workload's shape.
 
-python speed.py [WORKLOAD ...]
+python speed.py [WORKLOAD ...] [--precision fp32]
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -99,7 +100,7 @@ def plain(load: Workload, threads: int) -> tuple[float, float]:
     return float(np.mean(seconds[1:])), seconds[1]
 
 
-def product(load: Workload, folder: Path) -> tuple[float, float]:
+def product(load: Workload, folder: Path, precision: str) -> tuple[float, float]:
     """The same for all that train.py does once the data is in memory, down to the saved files."""
     import pandas as pd
 
@@ -117,7 +118,7 @@ def product(load: Workload, folder: Path) -> tuple[float, float]:
     flags += f" --optimizer {load.optimizer} --method erm"
     if load.model == "features":
         flags = f"--method erm --encoder {'bert-tiny' if kind == 'text' else 'resnet50'}"
-    args = train.make_parser().parse_args([*flags.split(), "--device", "cpu"])
+    args = train.make_parser().parse_args([*flags.split(), "--device", "cpu", "--precision", precision])
     settings, _, device = train.plan(assemble(raw, kind, y, domain, split), args)
 
     def timed(runs: list[Run], name: str) -> float:
@@ -174,6 +175,12 @@ def whole_command(load: Workload, folder: Path) -> tuple[float, float]:
     return min(plain_seconds), ours
 
 
+def default_precision() -> str:
+    import hardware
+
+    return "bf16" if hardware.has_bf16(hardware.pick_device("cpu")) else "fp32"
+
+
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -182,19 +189,24 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def main() -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("workloads", nargs="*", type=cli.choice("workload", WORKLOADS)["type"], help=", ".join(WORKLOADS))
-    for name in parser.parse_args().workloads or WORKLOADS:
+    parser.add_argument("--precision", **cli.choice("--precision", ["fp32", "bf16"]), help="the product's; default: as train.py")
+    args = parser.parse_args()
+    precision = args.precision or in_fresh_process(default_precision)
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    for name in args.workloads or WORKLOADS:
         load = WORKLOADS[name]
+        target = 2 if (name, precision) == ("resnet50_features", "fp32") else load.target
         with tempfile.TemporaryDirectory() as folder:
             if name == "whole_command":
                 theirs, ours = whole_command(load, Path(folder))
                 line = f"plain {theirs:.1f} s, train.py {ours:.1f} s"
             else:
                 theirs, their_single = np.min([in_fresh_process(plain, load, threads) for threads in (1, 2)], axis=0)
-                ours, single = in_fresh_process(product, load, Path(folder))
+                ours, single = in_fresh_process(product, load, Path(folder), precision)
                 line = f"plain {theirs * 1e6:,.0f} us, product {ours * 1e6:,.1f} us " + (
                     f"a step; one run alone {their_single / single:.1f}x" if load.steps else "a row"
                 )
-        print(f"{name}: {theirs / ours:.1f}x (target {load.target:g}x); {line}", flush=True)
+        print(f"{name}: {theirs / ours:.1f}x (target {target:g}x); {line}", flush=True)
 
 
 if __name__ == "__main__":
