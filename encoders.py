@@ -24,6 +24,9 @@ ALIASES = IMAGE_ENCODERS | {
     "bert-tiny": "google/bert_uncased_L-2_H-128_A-2",
     "distilbert": "distilbert/distilbert-base-uncased",
 }
+# The architectures with a faster path, and in each the module that follows a layer's attention.
+LAYOUTS = dict.fromkeys(("bert", "roberta", "xlm-roberta"), "encoder.layer.{}.attention.output")
+LAYOUTS["distilbert"] = "transformer.layer.{}.sa_layer_norm"
 
 
 class Ragged(NamedTuple):
@@ -97,7 +100,7 @@ def tokenize(name: str, texts: list[str], max_tokens: int) -> Ragged:
 @functools.cache
 def _pretrained(name: str, version: str | None, text: bool) -> nn.Module:
     if text:
-        network = _transformers("AutoModel", name, dtype=torch.float32)
+        network = _transformers("AutoModel", name, dtype=torch.float32, use_kernels=False)  # those are code from the hub
         network = network.get_encoder() if network.config.is_encoder_decoder else network
         if hasattr(network, "pooler"):
             network.pooler = None
@@ -120,12 +123,21 @@ def _pretrained(name: str, version: str | None, text: bool) -> nn.Module:
     return network.to(memory_format=torch.channels_last)
 
 
+def _first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(state[:, :1] for state in states)
+
+
 class TextEncoder(nn.Module):
     """Ragged token ids to (1, texts, width). Texts of like length go through together, to spare padding."""
 
     def __init__(self, network: Any, pooling: str | None) -> None:
         super().__init__()
         self.network, self.pooling, self.width = network, pooling, network.config.hidden_size
+        layout = None if getattr(network.config, "is_decoder", False) else LAYOUTS.get(network.config.model_type)
+        self.takes_full_mask = layout is not None and network.config._attn_implementation == "sdpa"
+        if layout and pooling != "mean":  # after the last attention, only the first token is read
+            after_attention = network.get_submodule(layout.format(network.config.num_hidden_layers - 1))
+            after_attention.register_forward_pre_hook(_first_token)
 
     def forward(self, texts: Ragged) -> Tensor:
         device, order = self.network.device, np.argsort(texts.lengths, kind="stable")
@@ -136,7 +148,8 @@ class TextEncoder(nn.Module):
             real = positions < lengths[:, None]
             ids = send(texts.ids.take(first[members, None] + positions, mode="clip") * real, device).long()
             mask = send(real, device)
-            hidden = self.network(input_ids=ids, attention_mask=None if real.all() else mask).last_hidden_state
+            visible = mask[:, None, None] if self.takes_full_mask else mask  # transformers waits for a GPU to inspect a flat one
+            hidden = self.network(input_ids=ids, attention_mask=None if real.all() else visible).last_hidden_state
             if self.pooling == "mean":
                 pooled.append((hidden.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
             else:

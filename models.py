@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import encoders
+import hardware
 from encoders import Ragged, send
 from methods import WEIGHTS, Array, starts
 from settings import FINE_TUNED, Settings
@@ -169,7 +170,7 @@ class Stack(nn.Module):
         self.bias.detach().add_((log_shares - log_shares.mean(1, keepdim=True))[..., None])
 
     def features(self, x: Any) -> Tensor:
-        if not self.autocast:
+        if not (self.autocast and hardware.has_bf16(self.weight.device)):  # emulated, it is many times slower than fp32
             return self.body.forward(x)
         with torch.autocast(self.weight.device.type, torch.bfloat16):
             return self.body(x)

@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 import encoders
 import hardware
 from inputs import CPU, ImageFiles
+from models import Stack
 from settings import Settings
 
 TEXTS = ["red", "green and so blue", "", "so so so so so so red", "blue and green"]
@@ -21,10 +22,14 @@ TEXTS = ["red", "green and so blue", "", "so so so so so so red", "blue and gree
 
 @pytest.mark.parametrize("pooling", ["first", "mean"])
 @pytest.mark.parametrize("training", [False, True])
-def test_text_features_equal_a_padded_batch(toy_bert, pooling, training):
-    from transformers import AutoModel, AutoTokenizer
+@pytest.mark.parametrize("architecture", [*encoders.LAYOUTS, "mpnet"])
+def test_text_features_equal_a_padded_batch(toy_bert, pooling, training, architecture):
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 10}
+    AutoModel.from_config(AutoConfig.for_model(architecture, initializer_range=0.3, **sizes)).save_pretrained(toy_bert)
     batch = AutoTokenizer.from_pretrained(toy_bert)(TEXTS, padding=True, truncation=True, max_length=6, return_tensors="pt")
+    del batch["token_type_ids"]
     hidden, mask = AutoModel.from_pretrained(toy_bert)(**batch).last_hidden_state, batch.attention_mask[..., None]
     encoder = encoders.load(Settings("bert", 1, 1, 1, encoder=str(toy_bert), pooling=pooling), text=True).train(training)
     encoder.network.eval()
@@ -54,10 +59,13 @@ def test_frozen_image_features_equal_torchvisions(name):
             assert (bf16(images.movedim(1, 3)[None])[0] - expected).norm() < 0.05 * expected.norm()
 
 
-def test_features_are_fp32_where_bf16_would_be_emulated(toy_bert, monkeypatch):
+def test_bf16_is_never_emulated(toy_bert, monkeypatch):
     monkeypatch.setattr(hardware, "has_bf16", lambda _: False)
     encoder = encoders.load_frozen(Settings("linear", 1, 1, 1, encoder=str(toy_bert), precision="bf16"), True, CPU)
     assert {weight.dtype for weight in encoder.parameters()} == {torch.float32}
+    bf16, fp32 = (Stack(Settings("cnn", 1, 1, 1, precision=precision), (8, 8, 3), 2, [0]) for precision in ("bf16", "fp32"))
+    images = torch.randn(1, 4, 8, 8, 3)
+    assert bf16.features(images).equal(fp32.features(images))
 
 
 def test_crops_match_the_published_transforms():
