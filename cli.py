@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import difflib
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -23,6 +25,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def run(main: Callable[[], None]) -> None:
+    # Imports make a million lasting objects, which the collector would walk again and again, and once more at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         main()
     except (Refusal, OSError, MemoryError) as error:

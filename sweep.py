@@ -79,6 +79,7 @@ def run_grid(
     # From the whole grid, not from what is left: a rerun must round alike.
     threads = max(1, parallel.cores() // min(workers, len(mine))) if settings.model in FINE_TUNED else 1
     saver = Saver(job, shared, recipe, results, wanted)
+    gc.freeze()  # or each worker's collector would walk, and so copy, all of torch's objects
     with tqdm(total=len(todo) * settings.steps, desc="training", unit="step", unit_scale=True, leave=False, disable=None) as bar:
         # A process that has started threads, as autograd does beside a GPU, could not fork for the next dataset.
         if device.type == "cpu" and (min(workers, len(stacks)) > 1 or threads > 1 or torch.cuda.is_available()):
@@ -122,6 +123,7 @@ def _train(saver: Saver, runs: list[Run], advance: Callable[[int], Any]) -> Summ
     except torch.OutOfMemoryError as error:
         raise Refusal("the device ran out of memory; try a smaller --batch-size") from error
     resume_file.unlink(missing_ok=True)
+    gc.collect()  # it seldom runs by itself, and a cycle may hold a whole model
     return summaries
 
 
@@ -136,7 +138,6 @@ def _work(position: int, runs: list[Run], threads: int) -> Summaries:
 
 def _in_workers(saver: Saver, stacks: list[list[Run]], workers: int, threads: int, bar: tqdm) -> Summaries:
     progress, summaries = parallel.CONTEXT.RawArray("q", len(stacks)), []
-    gc.freeze()  # or each worker's collector would walk, and so copy, all of torch's objects
     with parallel.in_processes(workers, saver=saver, progress=progress) as pool:
         pending = {pool.submit(_work, position, stack, threads) for position, stack in enumerate(stacks)}
         while pending:

@@ -29,7 +29,7 @@ def test_text_features_equal_a_padded_batch(toy_bert, pooling, training, archite
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 10}
     AutoModel.from_config(AutoConfig.for_model(architecture, initializer_range=0.3, **sizes)).save_pretrained(toy_bert)
     batch = AutoTokenizer.from_pretrained(toy_bert)(TEXTS, padding=True, truncation=True, max_length=6, return_tensors="pt")
-    del batch["token_type_ids"]
+    batch.pop("token_type_ids", None)
     hidden, mask = AutoModel.from_pretrained(toy_bert)(**batch).last_hidden_state, batch.attention_mask[..., None]
     encoder = encoders.load(Settings("bert", 1, 1, 1, encoder=str(toy_bert), pooling=pooling), text=True).train(training)
     encoder.network.eval()
