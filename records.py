@@ -40,7 +40,7 @@ def read(path: Path) -> Record:
         record = json.loads(path.read_bytes())
         if record["format"] > FORMAT:
             raise Refusal(f"{path.name} has format {record['format']}, from a newer release")
-        if record.pop("checksum") != digest(record):
+        if record["checksum"] != digest({key: value for key, value in record.items() if key != "checksum"}):
             raise ValueError("its checksum does not match")
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise Refusal(f"{path.name} is damaged or not a result file ({type(error).__name__}: {error})") from error

@@ -166,11 +166,25 @@ def write_csvs(comparisons: list[Comparison], results: Path) -> None:
 
 
 def _draw(position: int, number: int) -> bool:
-    comparisons, folder = parallel.shared["comparisons"], parallel.shared["folder"]
+    """Is there such a figure? One that was drawn from the same runs by the same code is kept."""
+    comparison, source = parallel.shared["comparisons"][position], parallel.shared["sources"][position]
     plot = list(figures.FIGURES)[number]
-    if figure := plot(comparisons[position]):
-        canvas.save(figure, folder / folder_of(comparisons[position]) / plot.__name__)
+    path = parallel.shared["folder"] / folder_of(comparison) / plot.__name__
+    stamp = path.with_name(f".{path.name}.{source}")
+    if all(file.exists() for file in (stamp, path.with_suffix(".png"), path.with_suffix(".pdf"))):
+        return True
+    for outdated in path.parent.glob(f".{path.name}.*"):
+        outdated.unlink()
+    if figure := plot(comparison):
+        canvas.save(figure, path)
+        storage.write(stamp, "")
     return figure is not None
+
+
+def _sources(comparisons: list[Comparison]) -> list[str]:
+    """For each comparison, a hash of all that its figures depend on."""
+    code = storage.digest(*(np.fromfile(module, np.uint8) for module in sorted(Path(__file__).parent.glob("*.py"))))
+    return [storage.digest(code, one.title, [record["checksum"] for record in one.records.values()]) for one in comparisons]
 
 
 def write(results: Path) -> list[str]:
@@ -180,7 +194,8 @@ def write(results: Path) -> list[str]:
         raise Refusal(f"there is no folder {results}; run train.py first")
     with FileLock(results / ".report.lock"):  # of several shards, the last to finish writes the whole report last
         comparisons, damaged = load(results)
-        with parallel.in_processes(min(8, parallel.cores()), comparisons=comparisons, folder=folder) as pool:
+        shared = {"comparisons": comparisons, "sources": _sources(comparisons), "folder": folder}
+        with parallel.in_processes(min(8, parallel.cores()), **shared) as pool:
             drawn = [[pool.submit(_draw, one, plot) for plot in range(len(figures.FIGURES))] for one in range(len(comparisons))]
             write_csvs(comparisons, results)
             sections = [section(comparison, results) for comparison in comparisons]

@@ -109,6 +109,27 @@ def test_every_figure_is_drawn_and_names_stay_text():
     assert set(pd.read_csv("results/report/runs.csv").dataset) == {"'=cost$_{"}
 
 
+def test_a_figure_is_redrawn_only_when_its_runs_or_title_change_or_it_is_gone(monkeypatch):
+    def redrawn():
+        for file in Path("results/report").glob("*/*.png"):
+            file.write_text("old")
+        assert "attribution.png" in analyse()
+        return [file.read_bytes() != b"old" for file in Path("results/report").glob("*/*.png")]
+
+    monkeypatch.setattr(figures, "FIGURES", {figures.attribution: ""})
+    run(PAIRED)
+    assert redrawn() == [True] and redrawn() == [False]
+    record = run(PAIRED + " --seed 1")[0]
+    assert redrawn() == [True]
+    record["chosen"]["test"]["worst"] = 0.0
+    rewrite(record)
+    assert redrawn() == [True]
+    next(Path("results/report").glob("*/*.pdf")).unlink()
+    assert redrawn() == [True]
+    run(PAIRED + " --steps 100")  # the first title must now name its steps
+    assert redrawn() == [True, True] and redrawn() == [False, False]
+
+
 def test_published_figures_need_the_official_data_and_the_same_model():
     (record,) = run("--dataset gaussian --method erm --steps 2")
     record["comparison"] |= {"dataset": "waterbirds", "encoder": published.RESNET, "shift": None}
