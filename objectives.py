@@ -16,6 +16,8 @@ from models import Initialiser, Stack, affine
 
 WARM_UP, FISH_WARM_UP = 0.1, 0.5  # fractions of the run over which a penalty phases in
 FISH_INNER_STEPS, CRITIC_WIDTH = 5, 64
+WORTH_HALVING = 2**18  # feature values in a batch; below this, the extra calls cost more than they save
+OPPOSITE = torch.tensor([[-1.0], [1.0]])
 
 
 class Batch(NamedTuple):
@@ -43,12 +45,18 @@ class Objective:
             self.loss(features, model.logits(features), batch, done).sum().backward()
             return
         # Cross-entropy's gradient is softmax minus label. Written out, a linear model needs no autograd at all.
-        with torch.no_grad():
-            error = model.logits(features).softmax(1).scatter_add_(1, batch.labels, -batch.weights)
-            error *= 1 / error.shape[2]
-            model.weight.grad, model.bias.grad = torch.bmm(error, features), error.sum(2, keepdim=True)
+        x, weight, bias, signs = features.detach(), model.weight.detach(), model.bias.detach(), None
+        if weight.shape[1] == 2 and x.is_cpu and x.numel() >= WORTH_HALVING:
+            # Two classes are one logistic unit on the difference of their weights, which halves each product.
+            weight, signs = weight.diff(dim=1), OPPOSITE
+            error = affine(weight, bias.diff(dim=1), x).sigmoid_().sub_((batch.labels * batch.weights).sum(1, keepdim=True))
+        else:
+            error = affine(weight, bias, x).softmax(1).scatter_add_(1, batch.labels, -batch.weights)
+        error *= 1 / error.shape[2]
+        for parameter, gradient in (model.weight, torch.bmm(error, x)), (model.bias, error.sum(2, keepdim=True)):
+            parameter.grad = gradient if signs is None else gradient * signs
         if features.requires_grad:
-            features.backward(torch.bmm(error.mT, model.weight.detach()))
+            features.backward(torch.bmm(error.mT, weight))
 
 
 @dataclass

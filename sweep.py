@@ -88,9 +88,9 @@ def run_grid(
 
 
 def working_bytes(job: engine.Job, model: Stack, model_bytes: int) -> int:
-    """Roughly the memory that one run touches in a step."""
+    """Roughly the memory that one run touches in a step. A mixed example is two rows and their sum."""
     _, classes, width = model.weight.shape
-    per_example = 4 * (width + 2 * classes + (math.prod(job.inputs.shape) if job.settings.model == "mlp" else 0))
+    per_example = 4 * (3 * width + 2 * classes + (math.prod(job.inputs.shape) if job.settings.model == "mlp" else 0))
     if isinstance(job.inputs, Images):
         per_pixel = {"cnn": 600, "resnet50": 2500, "densenet121": 4000}.get(job.settings.model, 30)
         per_example += per_pixel * math.prod(job.inputs.shape[:2])

@@ -10,6 +10,7 @@ from torch import nn
 
 import engine
 import grid
+import objectives
 import published
 import records
 from batches import BLOCK_EXAMPLES
@@ -57,9 +58,11 @@ def plain_model(name, state):
         ("cnn", "sgd", "cutmix"),
     ],
 )
-def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix):
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix, classes, monkeypatch):
+    monkeypatch.setattr(objectives, "WORTH_HALVING", 0)
     rng = np.random.default_rng(0)
-    y, domain, split = rng.integers(3, size=90), rng.integers(2, size=90), np.repeat([0, 1, 2], 30)
+    y, domain, split = rng.integers(classes, size=90), rng.integers(2, size=90), np.repeat([0, 1, 2], 30)
     x = rng.standard_normal((90, 3, 18, 18) if model == "cnn" else (90, 5), np.float32)
     if model == "bag":
         x = rng.integers(20, size=(90, 4))
@@ -74,7 +77,7 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix):
         settings = Settings(model, steps, BATCH, steps, optimizer, weight_decay=0.01)
         stacked = engine.train(engine.Job(dataset, settings, inputs, CPU), runs, lambda _: None).model
         for position, one in enumerate(runs):
-            sampler, start = grid.sampler(one.method, dataset), Stack(settings, inputs.shape, 3, [one.seed])
+            sampler, start = grid.sampler(one.method, dataset), Stack(settings, inputs.shape, classes, [one.seed])
             start.start_at_prior(sampler.class_shares[None])
             body, head = plain_model(model, {name: value[0] for name, value in start.tensors().items()})
             options = {"lr": 0.01, "weight_decay": 0.01} | ({"momentum": 0.9} if optimizer == "sgd" else {})
