@@ -182,13 +182,18 @@ class ImageEncoder(nn.Module):
         batch = images[0].expand(-1, -1, -1, 3).permute(0, 3, 1, 2)
         return self.network(batch.to(next(self.parameters()).dtype)).float()[None]
 
+    def images_per_pass(self, shape: tuple[int, ...], device: torch.device) -> int:
+        """At inference. On a CPU, enough to spread the cost of reading the weights, and few enough to stay in cache."""
+        at_full_size = 64 if device.type != "cpu" else 16 if isinstance(self.network, FrozenResNet) else 8
+        return max(1, at_full_size * 224**2 // max(shape[0] * shape[1], 64**2))
+
 
 def load(settings: Settings, text: bool) -> TextEncoder | ImageEncoder:
     network = copy.deepcopy(_pretrained(str(settings.encoder), settings.encoder_version, text))
     return TextEncoder(network, settings.pooling) if text else ImageEncoder(network)
 
 
-def load_frozen(settings: Settings, text: bool, device: torch.device) -> nn.Module:
+def load_frozen(settings: Settings, text: bool, device: torch.device) -> TextEncoder | ImageEncoder:
     """For inference only: each batch norm that follows a convolution is folded into it."""
     dtype = torch.bfloat16 if settings.precision == "bf16" and hardware.has_bf16(device) else torch.float32
     network = _pretrained(str(settings.encoder), settings.encoder_version, text)

@@ -29,7 +29,7 @@ from settings import Settings
 from storage import cached_rows, digest
 
 IMAGENET = [255 * value for value in (0.485, 0.456, 0.406)], [255 * value for value in (0.229, 0.224, 0.225)]
-MAX_VOCABULARY, THUMBNAIL_SIZE, PASS_PIXELS = 30_000, 32, 16 * 224 * 224
+MAX_VOCABULARY, THUMBNAIL_SIZE = 30_000, 32
 SEPARATORS = {"text": r"[^\pL\pN\pM]+", "codes": r"[\s,;|]+"}
 
 
@@ -127,10 +127,8 @@ class Preprocessor:
             inputs = source or self._tokens(raw)
             encoder = encoders.load_frozen(settings, text, self.device)
             threads = parallel.cores()
-            most = (
-                4096 if text else PASS_PIXELS * (1 if self.device.type == "cpu" else 4) // max(math.prod(inputs.shape[:2]), 64**2)
-            )
-            size = max(1, min(most, math.ceil(len(raw) / threads)))
+            most = 4096 if isinstance(encoder, encoders.TextEncoder) else encoder.images_per_pass(inputs.shape, self.device)
+            size = min(most, math.ceil(len(raw) / threads))
 
             @torch.inference_mode()
             def run(start: int, stop: int) -> Array:
