@@ -120,6 +120,12 @@ def test_words_left_out_of_steps_catch_up_with_dense_adam(optimizer, decay, sche
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)  # a hundredth of one step
 
 
+def test_a_bag_trains_through_batches_that_hold_no_word():
+    pd.DataFrame({"text": ["red", "blue", *["?"] * 98] * 4, "y": [0, 1] * 200}).to_csv("t.csv", index=False)
+    (result,) = run("--dataset t.csv --label y --text text --method erm --steps 200 --batch-size 2")
+    assert result["diverged"] is None and result["history"][-1]["step"] == 200
+
+
 @pytest.mark.parametrize(
     "flags, decay", [("", 0.1), ("--optimizer adam", 0), ("--optimizer sgd", 0), ("--optimizer sgd --weight-decay 0.1", 0.1)]
 )
