@@ -1,12 +1,13 @@
 """A frozen ResNet-50 for x86 CPUs: torchvision's function, with fewer multiplications and passes over memory.
 
 Batch norms are folded into the convolutions, which run on oneDNN with their additions and ReLUs inside. Those reach
-the CPU's peak, so the 3 x 3 ones go further by Winograd's F(2 x 2, 3 x 3): 16 products for four outputs, not 36.
+the CPU's peak, so the 3 x 3 ones go further by Winograd's method: 16 products for a tile of 2 x 2 outputs, not 36.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,9 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor, nn
 
-# Along one axis, two outputs are FROM_TILE @ ((TO_TILE @ four inputs) * (KERNEL_TO_TILE @ three weights)).
-TO_TILE = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
-KERNEL_TO_TILE = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
-FROM_TILE = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
-BIAS_CELL = 5  # of a tile's 16, the one that is added once to each output
-EARLY_PIXELS = 4 * 224 * 224
+from methods import Array
+
+EARLY_BYTES = 8 * 224**2  # of one channel of the images that go through the early layers together
 Layer = Callable[..., Tensor]
 
 
@@ -35,7 +33,7 @@ class FrozenResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Early layers have large activations, which stay in cache for a few images; late ones large weights, read once for all.
-        few = images.split(max(1, EARLY_PIXELS // images[0, 0].numel()))
+        few = images.split(max(1, EARLY_BYTES // (images[0, 0].numel() * self.dtype.itemsize)))
         x = torch.cat([self._early(part) for part in few])
         return self._blocks([*self.network.layer3[1:], *self.network.layer4], x).mean((2, 3), dtype=torch.float32)
 
@@ -54,8 +52,8 @@ class FrozenResNet(nn.Module):
         if (key := (conv, x.shape[2:])) not in self.layers:
             factor = norm.weight * (norm.running_var + norm.eps).rsqrt()
             weight, bias = conv.weight * factor[:, None, None, None], norm.bias - norm.running_mean * factor
-            if (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)) and _tiles_pay(x):
-                self.layers[key] = _winograd(weight, bias, x)
+            if (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)) and (tile := _tile_side(x)):
+                self.layers[key] = _winograd(weight, bias, x, tile)
             else:
                 self.layers[key] = _direct(weight, bias, x, conv.padding, conv.stride)
         return self.layers[key](x, **options)
@@ -73,48 +71,62 @@ def _direct(weight: Tensor, bias: Tensor, like: Tensor, padding: Any = (0, 0), s
     return convolve
 
 
-def _tiles_pay(x: Tensor) -> bool:
-    """With few channels, or with AMX's far faster products, the transforms cost what they save."""
-    return x.shape[1] >= 128 and min(x.shape[2:]) >= 4 and not (x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported())
+def _tile_side(x: Tensor) -> int | None:
+    """None where the transforms would cost what they save: with few channels, or beside AMX's far faster products."""
+    side = min(x.shape[2:])
+    if x.dtype == torch.float32 and side >= 24:  # larger tiles save more, but magnify rounding too much for bf16
+        return 4
+    amx = x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    return 2 if x.shape[1] >= 128 and side >= 4 and not amx else None
 
 
-def _winograd(weight: Tensor, bias: Tensor, like: Tensor) -> Layer:
-    """Each of a tile's 16 cells is one group of a 1 x 1 convolution."""
+def _tile_matrices(tile: int) -> tuple[Array, Array, Array]:
+    """Along one axis, outputs = back @ ((into @ inputs) * (kernel @ weights)): polynomials multiplied by their values."""
+
+    def values(coefficients: int) -> Array:
+        return np.vstack([np.vander([0, 1, -1, 2, -2][: tile + 1], coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+    return np.linalg.inv(values(tile + 2)).T.round(12), values(3), values(tile).T
+
+
+def _winograd(weight: Tensor, bias: Tensor, like: Tensor, tile: int) -> Layer:
+    """Each cell of a transformed tile is one group of a 1 x 1 convolution."""
+    cells, kernel = (tile + 2) ** 2, torch.from_numpy(_tile_matrices(tile)[1]).float()
 
     def tiles_of(x: Tensor) -> Tensor:
-        cells = _transforms(len(x), *x.shape[2:], x.dtype)[0](x.movedim(1, 3).flatten(0, 2))
-        return cells.view(len(x), -1, 1, 16 * x.shape[1]).movedim(3, 1)
+        into, _ = _transforms(tile, len(x), *x.shape[2:], x.dtype)
+        return into(x.movedim(1, 3).flatten(0, 2)).view(len(x), -1, 1, cells * x.shape[1]).movedim(3, 1)
 
-    cell_weights = torch.kron(KERNEL_TO_TILE, KERNEL_TO_TILE) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
-    cell_biases = torch.eye(16)[BIAS_CELL, :, None] * bias
+    cell_weights = torch.kron(kernel, kernel) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
+    cell_biases = torch.eye(cells)[tile + 3, :, None] * bias  # cell (1, 1) is added once to each output
     multiply = _direct(cell_weights.view(-1, like.shape[1], 1, 1), cell_biases.flatten(), tiles_of(like))
 
     def convolve(x: Tensor) -> Tensor:
+        _, back = _transforms(tile, len(x), *x.shape[2:], x.dtype)
         products = multiply(tiles_of(x), "none").movedim(1, 3).reshape(-1, len(bias))
-        return _transforms(len(x), *x.shape[2:], x.dtype)[1](products).relu_().view(len(x), *x.shape[2:], -1).movedim(3, 1)
+        return back(products).relu_().view(len(x), *x.shape[2:], -1).movedim(3, 1)
 
     return convolve
 
 
 @functools.lru_cache(64)
-def _transforms(images: int, height: int, width: int, dtype: torch.dtype) -> tuple[Layer, Layer]:
+def _transforms(tile: int, images: int, height: int, width: int, dtype: torch.dtype) -> tuple[Layer, Layer]:
     """From pixels to tile cells and back, both with channels last. `embedding_bag` is torch's fast sparse product."""
 
-    def along(size: int) -> tuple[Any, Any]:
-        tiles = (size + 1) // 2
-        windows = np.arange(-1, 3) + 2 * np.arange(tiles)[:, None]  # positions outside the image match nothing: the padding
-        into = TO_TILE @ (windows[..., None] == np.arange(size))
-        return into.reshape(-1, size), np.kron(np.eye(tiles), FROM_TILE)[:size]
+    def along(size: int) -> tuple[Array, Array]:
+        (into, _, back), first = _tile_matrices(tile), np.arange(0, size, tile)
+        windows = first[:, None] + np.arange(-1, tile + 1)  # positions outside the image match nothing: the padding
+        return (into @ (windows[..., None] == np.arange(size))).reshape(-1, size), np.kron(np.eye(len(first)), back)[:size]
 
     def product(matrix: Any) -> Layer:
-        ids, offsets, signs = map(torch.tensor, (matrix.indices, matrix.indptr[:-1], matrix.data))
-        return functools.partial(F.embedding_bag, ids, offsets=offsets, mode="sum", per_sample_weights=signs.to(dtype))
+        ids, offsets, factors = map(torch.tensor, (matrix.indices, matrix.indptr[:-1], matrix.data))
+        return functools.partial(F.embedding_bag, ids, offsets=offsets, mode="sum", per_sample_weights=factors.to(dtype))
 
     into, back = (
         sparse.kron(sparse.eye_array(images), sparse.kron(down, across, "csr"), "csr")
         for down, across in zip(along(height), along(width), strict=True)
     )
-    tile_by_tile = np.arange(into.shape[0]).reshape(-1, 4, (width + 1) // 2, 4).swapaxes(1, 2).ravel()
+    tile_by_tile = np.arange(into.shape[0]).reshape(-1, tile + 2, math.ceil(width / tile), tile + 2).swapaxes(1, 2).ravel()
     return product(into[tile_by_tile]), product(back[:, tile_by_tile])
 
 
