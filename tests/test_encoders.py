@@ -120,7 +120,8 @@ def test_pretrained_image_backbones_read_real_digits(pretrained, name, tuned):
 def test_pretrained_text_backbones_read_real_headlines(pretrained, real, name, lr, tuned):
     frame = pd.read_csv(real / "huffpost/headlines.csv.gz").query("category in ['POLITICS', 'ENTERTAINMENT']")
     frame.groupby("category").head(200).to_csv("t.csv", index=False)
-    model = f"--model bert --lr {lr} --steps 30 --eval-every 30 --batch-size 8" * tuned
+    # At a constant rate, one large gradient near the end can shift every prediction to one class.
+    model = f"--model bert --lr {lr} --schedule cosine --steps 40 --eval-every 20 --batch-size 8" * tuned
     (result,) = run(f"--dataset t.csv --label category --text headline --encoder {name} --method mixup {model}")
     assert scores(result)["test_average"] > 0.7
     assert result["method"]["mix"] == ("manifold" if tuned else "mixup")
