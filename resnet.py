@@ -50,8 +50,8 @@ class FrozenResNet(nn.Module):
 
     def _convolve(self, conv: Any, norm: Any, x: Tensor, **options: Any) -> Tensor:
         if (key := (conv, x.shape[2:])) not in self.layers:
-            factor = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            weight, bias = conv.weight * factor[:, None, None, None], norm.bias - norm.running_mean * factor
+            statistics = norm.running_mean, norm.running_var, norm.eps
+            weight, bias = nn.utils.fuse_conv_bn_weights(conv.weight, None, *statistics, norm.weight, norm.bias)
             if (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)) and (tile := _tile_side(x)):
                 self.layers[key] = _winograd(weight, bias, x, tile)
             else:
