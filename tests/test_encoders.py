@@ -37,10 +37,12 @@ def test_text_features_equal_a_padded_batch(toy_bert, pooling, training, archite
     torch.testing.assert_close(encoder(encoders.tokenize(str(toy_bert), TEXTS, 6))[0], expected)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "densenet121"])
-def test_frozen_image_features_equal_torchvisions(name):
+@pytest.mark.parametrize("name, without_onednn", [("resnet50", False), ("resnet50", True), ("densenet121", False)])
+def test_frozen_image_features_equal_torchvisions(name, without_onednn, monkeypatch):
     import torchvision
 
+    if without_onednn:  # the path of GPUs and ARM
+        monkeypatch.setattr(hardware, "has_onednn", lambda _: False)
     torch.manual_seed(0)
     network = getattr(torchvision.models, name)()
     network(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics worth folding
