@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -62,12 +61,12 @@ FAMILIES = ("baselines", "selective sampling", "selective mixup", "combinations"
 class Comparison:
     def __init__(self, runs: list[Record]) -> None:
         self.shared, self.data = runs[0]["comparison"], runs[0]["data"]
-        self.scoring = Scoring(**{field.name: self.shared[field.name] for field in fields(Scoring)})
+        self.scoring = records.from_record(Scoring, self.shared)
         self.title = self.shared["dataset"]  # the report makes it unique
         self.target = f"test_{self.scoring.target}"
         self.records = {run["run"]: run for run in runs}
         self.all_runs = pd.DataFrame(map(records.summary, runs)).astype(dict.fromkeys([*SCORES, "invariance"], float))
-        rows = sorted({Method(**run["method"]) for run in runs}, key=_table_order)
+        rows = sorted({records.from_record(Method, run["method"]) for run in runs}, key=_table_order)
         self.methods = {grid.label(row): row for row in rows}
         self.runs = {label: _best_lr(group) for label, group in self.all_runs.groupby("label")}
         self.means = pd.DataFrame({label: self.runs[label][[*SCORES, "invariance"]].mean() for label in self.methods}).T

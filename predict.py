@@ -9,7 +9,6 @@ import argparse
 import json
 import sys
 from contextlib import ExitStack
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
         raise Refusal(f"--output would overwrite {args.output}, which this command reads")
     about, recipe, tensors = read_model(weights)
     raw = read_rows(args, recipe)
-    settings = Settings(**{field.name: about["comparison"][field.name] for field in fields(Settings)})
+    settings = records.from_record(Settings, about["comparison"])
 
     import torch
     from scipy.special import softmax

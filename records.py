@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import grid
 from cli import Refusal
 from methods import Method, seen_beyond_training
-from schema import Dataset
+from schema import Dataset, Scoring
 from settings import Run, Settings
 from storage import digest, slug
 
@@ -19,14 +19,36 @@ Record = dict[str, Any]
 SCORES = ("val", "id", "test_average", "test_worst")
 
 
+# Format 1 named a run by all of these. A later field joins the name only where it differs from its default,
+# so that adding one renames nothing.
+ALWAYS_NAMED = {
+    Method: "resample criterion mix objective alpha otherwise p_sel penalty adjust correction batch_domains "
+    "aligns_features subsample selective name",
+    Scoring: "metric worst average select target",
+    Settings: "model steps batch_size eval_every optimizer weight_decay schedule averaging precision encoder "
+    "encoder_version pooling max_tokens image_size crop normalise augment",
+}
+
+
+def to_record(value: Any) -> dict[str, Any]:
+    always = next(names.split() for kind, names in ALWAYS_NAMED.items() if isinstance(value, kind))
+    defaults = {field.name: field.default for field in fields(value)}
+    return {name: item for name, item in asdict(value).items() if name in always or item != defaults[name]}
+
+
+def from_record(kind: type, saved: dict[str, Any]) -> Any:
+    """A field that a file lacks takes its default, which must mean what happened before the field existed."""
+    return kind(**{field.name: saved[field.name] for field in fields(kind) if field.name in saved})
+
+
 def comparison(dataset: Dataset, settings: Settings) -> dict[str, Any]:
     """Everything that runs must share to be compared or averaged."""
     named = {"dataset": dataset.name, "fingerprint": dataset.fingerprint}
-    return named | dataset.options | asdict(dataset.scoring) | asdict(settings)
+    return named | dataset.options | to_record(dataset.scoring) | to_record(settings)
 
 
 def identity(shared: dict[str, Any], run: Run) -> Record:
-    settings = {"comparison": shared, "method": asdict(run.method), "lr": run.lr, "seed": run.seed}
+    settings = {"comparison": shared, "method": to_record(run.method), "lr": run.lr, "seed": run.seed}
     name = f"{slug(shared['dataset'])}-{shared['model']}-{run.method.name}-s{run.seed}-{digest(settings)[:12]}"
     return {"format": FORMAT, "run": name} | settings
 
@@ -67,7 +89,7 @@ def scores(record: Record, evaluation: dict[str, Any] | None) -> dict[str, float
 
 def summary(record: Record) -> dict[str, Any]:
     """A run as one row of runs.csv."""
-    row, shared, chosen = Method(**record["method"]), record["comparison"], record["chosen"] or {}
+    row, shared, chosen = from_record(Method, record["method"]), record["comparison"], record["chosen"] or {}
     return (
         {"dataset": shared["dataset"], "model": shared["model"], "method": row.name}
         | {"criterion": row.criterion if row.selective else None, "resample": row.resample}

@@ -45,12 +45,17 @@ def load(results: Path) -> tuple[list[Comparison], list[str]]:
     comparisons = [Comparison(list(runs.values())) for runs in groups.values()]
     for one in comparisons:
         twins = [other for other in comparisons if all(other.shared[key] == one.shared[key] for key in ("dataset", "model"))]
-        differing = [key for key, value in one.shared.items() if any(twin.shared[key] != value for twin in twins)]
-        if len({json.dumps([twin.shared[key] for key in differing if key not in HASHES]) for twin in twins}) == len(twins):
+        differing = [key for key in setting_names(twins) if any(twin.shared.get(key) != one.shared.get(key) for twin in twins)]
+        if len({json.dumps([twin.shared.get(key) for key in differing if key not in HASHES]) for twin in twins}) == len(twins):
             differing = [key for key in differing if key not in HASHES]
-        details = [f"{key} {one.shared[key]}" for key in differing]
+        details = [f"{key} {one.shared.get(key)}" for key in differing]
         one.title = ", ".join([one.shared["dataset"], one.shared["model"], *details])
     return comparisons, damaged
+
+
+def setting_names(comparisons: list[Comparison]) -> list[str]:
+    """Results of different releases hold different settings."""
+    return list(dict.fromkeys(key for one in comparisons for key in one.shared))
 
 
 def folder_of(comparison: Comparison) -> str:
@@ -155,7 +160,7 @@ def write_csvs(comparisons: list[Comparison], results: Path) -> None:
     runs["run"] = [f"{results.absolute() / name}.json" for name in runs.run]
     storage.write(results / "report/runs.csv", csv_text(runs))
     effects = [f"{effect}{end}" for effect in EFFECTS for end in ("", "_low", "_high")]
-    identifying = ["dataset", "model", *(key for key in comparisons[0].shared if key not in ("dataset", "model"))]
+    identifying = ["dataset", "model", *(key for key in setting_names(comparisons) if key not in ("dataset", "model"))]
     rows = [
         one.shared | row | dict(zip(effects, np.ravel([row[effect] for effect in EFFECTS]), strict=True))
         for one in comparisons

@@ -1,5 +1,6 @@
 """Whole commands: interruptions, shards, saved formats and installation."""
 
+import dataclasses
 import multiprocessing
 import os
 import shutil
@@ -18,8 +19,11 @@ from helpers import REPO, command, predictions, read_results, run, save_npz, sco
 import analysis
 import optimizer
 import parallel
+import records
 import sweep
 from cli import Refusal
+from methods import Method
+from settings import Run, Settings
 
 LONG = "--dataset gaussian --method study --seed 0 1 2 3 4 5 --steps 4000 --workers 2"
 
@@ -142,6 +146,21 @@ def test_results_and_models_of_format_1_still_open():
     assert predictions(record, "results/rows.csv").p_yes.to_numpy() == pytest.approx(expected.p_yes, abs=1e-5)
     analysis.main([])
     assert pd.read_csv("results/report/runs.csv").test_worst[0] == pytest.approx(record["chosen"]["test"]["worst"])
+
+
+def test_a_released_run_keeps_its_name_when_a_setting_is_added():
+    @dataclasses.dataclass(frozen=True)
+    class LaterSettings(Settings):
+        novelty: int = 0
+
+    (record,) = read_results(REPO / "tests/format_1")
+    settings = records.from_record(LaterSettings, record["comparison"])
+    one = Run(records.from_record(Method, record["method"]), record["lr"], record["seed"])
+    names = [
+        records.identity(record["comparison"] | records.to_record(variant), one)["run"]
+        for variant in (settings, dataclasses.replace(settings, novelty=1))
+    ]
+    assert names[0] == "generated-linear-lisa-s0-ad39eb44c0b2" != names[1]
 
 
 @pytest.mark.parametrize("script", ["train", "analysis", "predict"])
