@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import io
-import itertools
 import math
 import pickle
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +22,8 @@ from corrections import CORRECTIONS, Head
 from inputs import Images, Inputs, Tokens
 from methods import Array, Sampler
 from metrics import Scorer
-from models import Bag, Stack
-from objectives import OBJECTIVES, Batch, Objective, Setup
+from models import Stack
+from objectives import OBJECTIVES, Setup
 from optimizer import Optimizer
 from schema import SPLITS, VAL, Dataset
 from settings import Run, Settings, wide_head
@@ -84,6 +82,7 @@ class Job:
     settings: Settings
     inputs: Inputs
     device: torch.device
+    probing: bool = False
 
     def __post_init__(self) -> None:
         self.scorers = {SPLITS[split]: Scorer(self.dataset, split) for split in np.unique(self.dataset.split)[1:]}
@@ -112,7 +111,8 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
     if not method.adjust:  # there the loss adds the prior
         model.start_at_prior(np.stack([sampler.class_shares for sampler in samplers]))
     objective = OBJECTIVES[method.objective](Setup(model, samplers, seeds))
-    optimizer = Optimizer([w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad], settings, runs[0].lr)
+    trained = [w for w in (*model.parameters(), *objective.state.values()) if w.requires_grad]
+    optimizer = Optimizer(trained, model.bias, model.weight.shape[2], settings, [run.lr for run in runs])
     batches = Batches(job.inputs, samplers, seeds, settings, job.device)
     scorers = job.scorers | ({"val": Scorer(dataset, VAL, ~grid.refit_half(dataset))} if method.correction == "refit" else {})
 
@@ -133,19 +133,22 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
         model.train()
         _set_head_precision(job, training=True)
         for in_average, end in enumerate(range(stop, step, -AVERAGE_EVERY)[::-1], 1):
-            steps = range(step + 1, end + 1)
-            with _next_batches(stream, steps, model, optimizer, objective) as upcoming:
-                for step, batch in zip(steps, upcoming, strict=True):
-                    objective.backward(model, batch, step / settings.steps)
-                    optimizer.step(step)
-                    if objective.after_step:
-                        objective.after_step(step, settings.steps)
-                    advance(len(runs))
+            for step in range(step + 1, end + 1):  # noqa: B020
+                objective.backward(model, next(stream), step / settings.steps)
+                if settings.clip:
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
+                optimizer.step(step)
+                if objective.after_step:
+                    objective.after_step(step, settings.steps)
+                advance(len(runs))
             if settings.averaging:
                 _add_to_mean(averaged, live, in_average)
         _set_head_precision(job, training=False)
 
-        scores = {split: score(candidate, job.inputs, scorer) for split, scorer in scorers.items()}
+        if job.probing:
+            scores = {"val": _minus_loss(candidate, job)}
+        else:
+            scores = {split: score(candidate, job.inputs, scorer) for split, scorer in scorers.items()}
         for run, earlier in enumerate(history):
             earlier.append({"step": step} | {split: values[run] for split, values in scores.items()})
             if _choose(job, earlier) is earlier[-1]:
@@ -165,20 +168,17 @@ def train(job: Job, runs: list[Run], advance: Callable[[int], None], resume_file
     return Outcome(model, samplers, batches.sampled, history, chosen)
 
 
-@contextmanager
-def _next_batches(
-    stream: Iterator[Batch], steps: range, model: Stack, optimizer: Optimizer, objective: Objective
-) -> Iterator[Iterable[Batch]]:
-    """A few steps read few of a bag's words, and on a CPU the optimiser's passes over the rest are most of the work."""
-    upcoming: Iterable[Batch] = itertools.islice(stream, len(steps))
-    if isinstance(bag := model.body, Bag) and bag.table.is_cpu and optimizer.can_coast and not objective.after_step:
-        upcoming = list(upcoming)
-        rows = bag.rows_read([batch.x for batch in upcoming])
-        if len(rows) < bag.runs * bag.words / 2:
-            with optimizer.only_rows(bag.table, rows, steps), bag.holding(rows):
-                yield upcoming
-            return
-    yield upcoming
+def _minus_loss(model: Stack, job: Job) -> list[dict[str, Any] | None]:
+    """In place of the scores. Groups count as in training, so that this measures the fit and not the shift."""
+    dataset, rows = job.dataset, job.dataset.rows(VAL)
+    labels, cells = dataset.y[rows], dataset.y * len(dataset.domains) + dataset.domain
+    weights = (
+        np.bincount(cells[: dataset.index.rows], minlength=cells.max() + 1)[cells[rows]] / np.bincount(cells[rows])[cells[rows]]
+    )
+    weights = (np.ones(len(labels)) if dataset.held_out(VAL) else weights) * (labels < dataset.trained_classes)
+    log_chances = torch.from_numpy(logits_of(model, job.inputs, rows)).log_softmax(1).numpy()
+    values = log_chances[:, labels.clip(max=dataset.trained_classes - 1), np.arange(len(labels))] @ weights / weights.sum()
+    return [{"worst": value, "rows": value} if np.isfinite(value) else None for value in values]
 
 
 def _add_to_mean(means: dict[str, Tensor], values: dict[str, Tensor], count: int) -> None:
@@ -190,7 +190,11 @@ def _add_to_mean(means: dict[str, Tensor], values: dict[str, Tensor], count: int
 
 
 def _choose(job: Job, evaluations: list[dict[str, Any]]) -> dict[str, Any] | None:
-    best = max(evaluations, key=lambda evaluation: job.merit(evaluation["val"]))
+    def rank(evaluation: dict[str, Any]) -> tuple[Any, ...]:
+        trained = evaluation["val"] is not None and evaluation["step"] >= job.settings.first_checkpoint
+        return trained, job.merit(evaluation["val"])
+
+    best = max(evaluations, key=rank)
     return best if best["val"] else None
 
 

@@ -7,8 +7,7 @@ A model is a body, which gives features (runs, examples, width), and a linear he
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -71,12 +70,11 @@ class Bag(nn.Module):
         super().__init__()
         self.width, self.runs, self.words = BAG_WIDTH, len(init.seeds), shape[0]
         self.table = init(self.words, self.width, fan_in=10_000)  # small, so that rare words add little noise
-        self.place = np.arange(self.runs * self.words)  # of each run's words in the table
 
     def forward(self, texts: Ragged) -> Tensor:
         if not self.training:  # every run reads the same texts
             texts = Ragged(np.tile(texts.ids, self.runs), np.tile(texts.lengths, self.runs))
-        rows, table = self.place[self._rows(texts)], self.table.detach().view(-1, self.width)
+        rows, table = self._rows(texts), self.table.detach().view(-1, self.width)
         sums = _sum_bags(table, rows, texts.lengths)
 
         def transposed(gradient: Tensor) -> None:
@@ -90,16 +88,6 @@ class Bag(nn.Module):
 
     def _rows(self, texts: Ragged) -> Array:
         return texts.ids + np.repeat(np.arange(self.runs) * self.words, texts.lengths.reshape(self.runs, -1).sum(axis=1))
-
-    def rows_read(self, batches: list[Ragged]) -> Array:
-        return np.flatnonzero(np.bincount(np.concatenate([self._rows(texts) for texts in batches])))
-
-    @contextmanager
-    def holding(self, rows: Array) -> Iterator[None]:
-        """While the table holds only these rows."""
-        self.place[rows] = np.arange(len(rows))
-        yield
-        self.place[rows] = rows
 
 
 def _sum_bags(values: Tensor, rows: Array, lengths: Array) -> Tensor:
@@ -162,6 +150,8 @@ class Stack(nn.Module):
         )
         width: Any = self.body.width
         self.weight, self.bias = init(classes, width, fan_in=width), init(classes, 1, fan_in=width)
+        if settings.fast_bias and settings.model == "linear":  # random weights would linger in directions with no gradient
+            self.weight.detach().zero_()
         self.autocast = settings.precision == "bf16" and (self.pretrained or settings.model == "cnn")
 
     def start_at_prior(self, class_shares: Array) -> None:

@@ -16,15 +16,16 @@ FROZEN = ("linear", "mlp")
 FINE_TUNED = ("resnet50", "densenet121", "bert")
 IMAGES = ("pixels", "image")
 COMMON = {"optimizer": "adam", "weight_decay": 0.0, "schedule": "constant", "averaging": True, "evaluations": 10}
-_TUNING = {"batch_size": 32, "epochs": 3, "min_steps": 200, "averaging": False, "optimizer": "adamw"}
+_TUNING = {"batch_size": 32, "epochs": 3, "min_steps": 200, "averaging": False, "optimizer": "adamw", "clip": 1.0}
 _TUNING_IMAGES = _TUNING | {"kinds": IMAGES, "lr": 1e-4}
 _ON_VECTORS = {"kinds": ("vectors", "table", "text", *IMAGES), "batch_size": 64, "epochs": 3, "min_steps": 2000}
+_PROBED = {"lr": None, "fast_bias": True}
 _DECAYING = {"optimizer": "adamw", "weight_decay": 0.1}
 MODELS: dict[str, dict[str, Any]] = {
-    "linear": _ON_VECTORS | {"lr": 2e-3},
-    "mlp": _ON_VECTORS | {"lr": 1e-3},
+    "linear": _ON_VECTORS | _PROBED,
+    "mlp": _ON_VECTORS | _PROBED,
     "cnn": {"kinds": IMAGES, "lr": 1e-3, "batch_size": 32, "epochs": 2, "min_steps": 2000, "evaluations": 4},
-    "bag": {"kinds": ("text", "codes"), "lr": 2e-3, "batch_size": 256, "epochs": 3, "min_steps": 500} | _DECAYING,
+    "bag": {"kinds": ("text", "codes"), "batch_size": 256, "epochs": 3, "min_steps": 500} | _PROBED | _DECAYING,
     "resnet50": _TUNING_IMAGES,
     "densenet121": _TUNING_IMAGES,
     "bert": _TUNING | {"kinds": ("text",), "lr": 5e-5},
@@ -52,6 +53,9 @@ class Settings:
     crop: str | None = None
     normalise: str | None = None
     augment: str | None = None
+    fast_bias: bool = False  # the head's bias learns sqrt(features) times faster than the weights
+    first_checkpoint: int = 0  # the earliest step that may be chosen
+    clip: float | None = None  # the longest gradient
 
     @property
     def frozen_encoder(self) -> bool:
@@ -76,8 +80,7 @@ def defaults_for(dataset: Dataset, args: Namespace) -> dict[str, Any]:
         fitting = ", ".join(name for name, row in MODELS.items() if dataset.kind in row["kinds"])
         raise Refusal(f"--model {model} does not take {dataset.kind} input; use {fitting}")
     paper = entry.finetune if entry.finetune.get("model") == model else {}
-    own = MODELS[model] | ({"lr": 5e-4} if model in FROZEN and dataset.kind == "image" else {})  # thousands of features
-    return COMMON | own | entry.defaults | entry.defaults.get("models", {}).get(model, {}) | paper | {"model": model}
+    return COMMON | MODELS[model] | entry.defaults | entry.defaults.get("models", {}).get(model, {}) | paper | {"model": model}
 
 
 def resolve(dataset: Dataset, args: Namespace, defaults: dict[str, Any], has_bf16: bool) -> Settings:
@@ -111,9 +114,16 @@ def resolve(dataset: Dataset, args: Namespace, defaults: dict[str, Any], has_bf1
         by_epochs = math.ceil(chosen["epochs"] * dataset.index.rows / chosen["batch_size"])
         chosen["steps"] = max(chosen["min_steps"], by_epochs)
     chosen.setdefault("eval_every", math.ceil(chosen["steps"] / chosen["evaluations"]))
+    chosen["first_checkpoint"] = math.ceil(chosen["steps"] / 4)
     gains_from_bf16 = chosen["encoder"] or model == "cnn" or wide_head(model, dataset.trained_classes)
     chosen["precision"] = (args.precision or ("bf16" if has_bf16 else "fp32")) if gains_from_bf16 else "fp32"
     return Settings(**{name: chosen[name] for name in given if name in chosen})
+
+
+def default_rate(defaults: dict[str, Any], settings: Settings) -> float:
+    """0 where a probe finds it. SGD needs a larger rate than Adam."""
+    factor = {(True, False): 30, (False, True): 1 / 30}.get((settings.optimizer == "sgd", defaults["optimizer"] == "sgd"), 1)
+    return float(f"{(defaults['lr'] or 0) * factor:.1g}")
 
 
 def wide_head(model: str, classes: int) -> bool:

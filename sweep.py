@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from tqdm import tqdm
 import engine
 import hardware
 import parallel
+import rates
 import records
 from cli import Refusal
 from inputs import Images
@@ -42,6 +45,10 @@ def run_grid(
     workers: int | None = None,
 ) -> Summaries:
     shared = records.comparison(dataset, settings)
+    prepared = functools.cache(lambda: _prepare(dataset, settings, cache_dir, device))
+    if not runs[0].lr:
+        lr = rates.find(results, shared, lambda: prepared()[0])
+        runs = [replace(run, lr=lr) for run in runs]
     names = {run: records.identity(shared, run)["run"] for run in runs}
     part, parts = shard
     mine = sorted(runs, key=lambda run: run.seed)[len(runs) * part // parts : len(runs) * (part + 1) // parts]
@@ -61,11 +68,8 @@ def run_grid(
         return summaries
 
     results.mkdir(parents=True, exist_ok=True)
-    hardware.configure()
-    recipe = {"kind": dataset.kind}
-    inputs = Preprocessor(settings, recipe, device, dataset.index.rows, cache_dir, dataset.input_fingerprint)(dataset.inputs)
-    dataset.inputs = None  # workers need only the prepared inputs
-    job = engine.Job(dataset, settings, inputs, device)
+    job, recipe = prepared()
+    inputs = job.inputs
     probe = Stack(settings, inputs.shape, dataset.trained_classes, [0])
     model_bytes = sum(value.nbytes for value in probe.tensors().values())
     if save == "auto" and len(runs) * model_bytes <= SAVE_ALL_BYTES:
@@ -85,6 +89,14 @@ def run_grid(
         if device.type == "cpu" and (min(workers, len(stacks)) > 1 or threads > 1 or torch.cuda.is_available()):
             return summaries + _in_workers(saver, stacks, min(workers, len(stacks)), threads, bar)
         return summaries + [summary for stack in stacks for summary in _train(saver, stack, bar.update)]
+
+
+def _prepare(dataset: Dataset, settings: Settings, cache_dir: Path, device: torch.device) -> tuple[engine.Job, dict[str, Any]]:
+    hardware.configure()
+    recipe = {"kind": dataset.kind}
+    inputs = Preprocessor(settings, recipe, device, dataset.index.rows, cache_dir, dataset.input_fingerprint)(dataset.inputs)
+    dataset.inputs = None  # workers need only the prepared inputs
+    return engine.Job(dataset, settings, inputs, device), recipe
 
 
 def working_bytes(job: engine.Job, model: Stack, model_bytes: int) -> int:

@@ -87,14 +87,17 @@ def plan(dataset: Dataset, args: argparse.Namespace) -> tuple[settings.Settings,
     if shared.encoder:
         name = encoders.full_name(shared.encoder)
         shared = replace(shared, encoder=name, encoder_version=encoders.version(name))
-    grid_points = itertools.product(dict.fromkeys(args.seed), dict.fromkeys(args.lr or [defaults["lr"]]), rows)
+    grid_points = itertools.product(
+        dict.fromkeys(args.seed), dict.fromkeys(args.lr or [settings.default_rate(defaults, shared)]), rows
+    )
     return shared, [Run(row, lr, seed) for seed, lr, row in grid_points if not reasons[row]], device
 
 
 def results_table(summaries: list[dict[str, Any]], runs: list[Run]) -> str:
     frame = pd.DataFrame(summaries).astype(dict.fromkeys(SCORES, float)).groupby(["label", "lr"])
     lines = []
-    for label, lr in dict.fromkeys((grid.label(run.method), run.lr) for run in runs):
+    rates = sorted({summary["lr"] for summary in summaries})
+    for label, lr in itertools.product(dict.fromkeys(grid.label(run.method) for run in runs), rates):
         if (label, lr) not in frame.groups:  # in another shard
             continue
         group = frame.get_group((label, lr))

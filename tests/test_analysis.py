@@ -21,7 +21,7 @@ from comparisons import Comparison
 from inputs import Vectors
 from metrics import Scorer
 
-PAIRED = "--dataset gaussian --method erm selective_sampling selective_mixup --steps 200"
+PAIRED = "--dataset gaussian --method erm selective_sampling selective_mixup --steps 200 --lr 0.002"
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_spawned_workers_give_the_same_results(monkeypatch):
 
 def test_a_full_disk_gives_one_line_and_spoils_nothing():
     resource = pytest.importorskip("resource")
-    flags = "--dataset gaussian --method erm lisa --steps 50 --device cpu"
+    flags = "--dataset gaussian --method erm lisa --steps 50 --lr 0.01 --device cpu"
 
     def refuse_writes_past_2_kb():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))

@@ -17,8 +17,7 @@ from batches import BLOCK_EXAMPLES
 from encoders import Ragged
 from inputs import Images, Tokens, Vectors, augment
 from methods import BOXES, Chance, cutmix_masks, method
-from models import Bag, Stack
-from optimizer import Optimizer
+from models import Stack
 from schema import assemble
 from settings import Run, Settings
 
@@ -102,24 +101,6 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix, classe
             assert pytest.approx(expected, abs=2e-4) == engine.logits_of(stacked, inputs, slice(0, 90))[position].T
 
 
-@pytest.mark.parametrize("optimizer, decay, schedule", [("adam", 0, "constant"), ("adamw", 0.5, "cosine")])
-@pytest.mark.parametrize("averaging", [False, True])
-def test_words_left_out_of_steps_catch_up_with_dense_adam(optimizer, decay, schedule, averaging, monkeypatch):
-    rng = np.random.default_rng(0)
-    y, lengths = rng.integers(3, size=900), rng.integers(5, size=900)
-    inputs = Tokens(Ragged(rng.integers(2000, size=lengths.sum()), lengths), 2000)
-    dataset = assemble(np.zeros((900, 1), np.float32), "vectors", y, y % 2, np.repeat([0, 1, 2], 300))
-    job = engine.Job(dataset, Settings("bag", 45, BATCH, 45, optimizer, decay, schedule, averaging), inputs, CPU)
-    runs, coasted, coast = [Run(method("mixup"), 0.01, seed) for seed in (0, 1)], [], Optimizer._coast
-
-    monkeypatch.setattr(Optimizer, "_coast", lambda self, state, steps: (coasted.extend(steps), coast(self, state, steps)))
-    found = engine.train(job, runs, lambda _: None).model.body.table
-    monkeypatch.setattr(Bag, "rows_read", lambda *_: np.arange(4000))  # too many to leave any out
-    expected = engine.train(job, runs, lambda _: None).model.body.table
-    assert coasted == list(range(1, 46))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)  # a hundredth of one step
-
-
 def test_a_bag_trains_through_batches_that_hold_no_word():
     pd.DataFrame({"text": ["red", "blue", *["?"] * 98] * 4, "y": [0, 1] * 200}).to_csv("t.csv", index=False)
     (result,) = run("--dataset t.csv --label y --text text --method erm --steps 200 --batch-size 2")
@@ -173,12 +154,12 @@ def test_shuffling_the_test_labels_changes_no_selection():
 def test_the_checkpoint_is_the_best_on_validation():
     (result,) = run("--dataset gaussian --method resampling --lr 0.05 --no-averaging --eval-every 150")
     assert [at["step"] for at in result["history"]] == [*range(150, 2000, 150), 2000]
-    assert result["chosen"]["val"]["worst"] == max(at["val"]["worst"] for at in result["history"])
+    assert result["chosen"]["val"]["worst"] == max(at["val"]["worst"] for at in result["history"] if at["step"] >= 500)
 
 
 def test_a_diverged_run_does_not_spoil_its_stack(monkeypatch):
     save_npz()
-    flags = "--dataset data.npz --model mlp --method erm --seed 0 1 2 --steps 50"
+    flags = "--dataset data.npz --model mlp --method erm --seed 0 1 2 --steps 50 --lr 0.001"
     healthy, start = run(flags, "healthy"), Stack.start_at_prior
 
     def poison_the_middle_run(model, shares):
