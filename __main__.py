@@ -15,9 +15,13 @@ def main() -> None:
         return
     if command not in COMMANDS:
         sys.exit(usage)
-    sys.path.insert(0, str(Path(__file__).parent))  # the scripts import each other by their plain names
+    sys.path.insert(
+        0, str(Path(__file__).parent)
+    )  # the scripts import each other by their plain names
     arguments = sys.argv[2:]
-    importlib.import_module("cli").run(lambda: importlib.import_module(command).main(arguments))
+    importlib.import_module("common.cli").run(
+        lambda: importlib.import_module(command).main(arguments)
+    )
 
 
 if __name__ == "__main__":

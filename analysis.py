@@ -7,41 +7,55 @@ python analysis.py --theory                     the papers' theorems against sim
 
 from __future__ import annotations
 
-import itertools
+import functools
 from pathlib import Path
 
-import cli
-import flags
-from cli import Refusal
+import data
+from common import cli, files, flags
+from common.dataset import Dataset
+from common.errors import Refusal
+from common.options import Options
+from methods import Array
+
+
+def read_inputs(dataset: Dataset, options: Options) -> Array:
+    """For a pairing function that needs them. Only then does the preview wait for torch."""
+    import models
+    from training import plan
+
+    architecture = models.choose(dataset, options.training)
+    return plan.job(dataset, architecture, options.training, options.running)[0].index.inputs
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("--results", type=Path, default=Path("results"), metavar="DIR", help="default: results")
+    parser.add_argument("--results", type=Path, metavar="DIR", help="default: results")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--theory", action="store_true")
     mode.add_argument("--preview", action="store_true", help="takes the flags below")
-    parser.add_argument(
-        "--aim", nargs="+", default=["metric"], help="the target: metric, validation, recent, test (an oracle) or CLASS=SHARE ..."
-    )
-    flags.add_data_flags(parser)
+    aims = "the preview's target: metric, validation, recent, test (an oracle) or CLASS=SHARE ..."
+    parser.add_argument("--aim", nargs="+", default=["metric"], help=aims)
+    flags.add_data_flags(parser, data.DATASETS)
     flags.add_method_flags(parser)
     args = parser.parse_args(argv)
+    options = flags.options_of(vars(args))
+    folder = options.running.results
     if args.preview != bool(args.dataset):
-        raise Refusal("--preview and --dataset go together; the report covers every run in --results")
+        raise Refusal("--preview and --dataset go together; the report covers all of --results")
 
-    # These import matplotlib, which --help should not wait for.
-    import preview
-    import report
-    import theory
+    from reporting import preview, report, theory  # matplotlib, which --help should not wait for
 
     if args.preview:
-        for name, shift in itertools.product(args.dataset, args.shift):
-            preview.show(name, args, shift)
+        for source in (fold for one in options.sources for fold in data.folds(one)):
+            dataset = data.load(source)
+            index = dataset.index_reading(functools.partial(read_inputs, dataset, options))
+            name = dataset.name + ("" if source.shift is None else f"-{source.shift:g}")
+            path = folder / "preview" / files.slug(name)
+            preview.show(dataset, index, options.methods, args.aim, path)
     elif args.theory:
-        print(theory.write(args.results / "report" / "theory"))
+        print(theory.write(folder / "report" / "theory"))
     else:
-        print("\n".join(report.write(args.results)))
+        print("\n".join(report.write(folder)))
 
 
 if __name__ == "__main__":

@@ -1,35 +1,145 @@
-"""The method table, the pair sampler and the mixing rules.
+"""The ways to sample and mix: pairing functions, the table of methods, and the sampler.
 
-Needs only numpy and imports no sibling, so it can be copied into another project.
+Every example has a class and a domain, and a *group* is a (class, domain) cell. A method draws an
+*anchor*, may draw a *partner* for it with a pairing function, and either mixes the two or keeps
+them apart. This file needs only numpy, so it can be copied into another project.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 Array = np.ndarray
 
-# How a partner's class and domain relate to its anchor's.
-CRITERIA = {
-    "same_class": ("same", "any"),
-    "diff_class": ("diff", "any"),
-    "same_domain": ("any", "same"),
-    "diff_domain": ("any", "diff"),
-    "same_class_diff_domain": ("same", "diff"),
-    "diff_class_same_domain": ("diff", "same"),
-    "diff_class_diff_domain": ("diff", "diff"),
-    "same_class_same_domain": ("same", "same"),
-    "any": ("any", "any"),
-}
-RESAMPLING = ("class", "domain", "group", "recent", "test")
+# --- Pairing functions ---------------------------------------------------------------------------
+
+
+class Group(NamedTuple):
+    """Groups as a pairing function sees them. Each field is an array, so combine tests with & and
+    |.
+
+    Classes and domains are numbered from 0 in the natural order of their names.
+    """
+
+    label: Any
+    domain: Any
+    label_name: Any
+    domain_name: Any
+
+
+Draw = Callable[[Array, Array], Array]  # anchors' rows and a uniform number each -> partners' rows
+
+
+class Criterion(NamedTuple):
+    function: Callable[..., Any]
+    on_groups: bool
+
+
+CRITERIA: dict[str, Criterion] = {}
+
+
+def pairs_groups(function: Callable[[Group, Group], Any]) -> Callable[[Group, Group], Any]:
+    """Makes a --criterion of a test on two groups. A partner is uniform over the rows that pass."""
+    CRITERIA[function.__name__.rstrip("_")] = Criterion(function, on_groups=True)
+    return function
+
+
+def pairs_rows(function: Callable[[GroupIndex], Draw]) -> Callable[[GroupIndex], Draw]:
+    """Makes a --criterion of a function that studies the training rows once and returns a Draw."""
+    CRITERIA[function.__name__] = Criterion(function, on_groups=False)
+    return function
+
+
+@pairs_groups
+def same_class(anchor: Group, partner: Group) -> Any:
+    return partner.label == anchor.label
+
+
+@pairs_groups
+def diff_class(anchor: Group, partner: Group) -> Any:
+    return partner.label != anchor.label
+
+
+@pairs_groups
+def same_domain(anchor: Group, partner: Group) -> Any:
+    return partner.domain == anchor.domain
+
+
+@pairs_groups
+def diff_domain(anchor: Group, partner: Group) -> Any:
+    return partner.domain != anchor.domain
+
+
+@pairs_groups
+def same_class_diff_domain(anchor: Group, partner: Group) -> Any:
+    return (partner.label == anchor.label) & (partner.domain != anchor.domain)
+
+
+@pairs_groups
+def diff_class_same_domain(anchor: Group, partner: Group) -> Any:
+    return (partner.label != anchor.label) & (partner.domain == anchor.domain)
+
+
+@pairs_groups
+def diff_class_diff_domain(anchor: Group, partner: Group) -> Any:
+    return (partner.label != anchor.label) & (partner.domain != anchor.domain)
+
+
+@pairs_groups
+def same_class_same_domain(anchor: Group, partner: Group) -> Any:
+    return (partner.label == anchor.label) & (partner.domain == anchor.domain)
+
+
+@pairs_groups
+def any_(anchor: Group, partner: Group) -> Any:
+    return True
+
+
+STUDY_CRITERIA = [
+    "same_class",
+    "diff_class",
+    "same_domain",
+    "diff_domain",
+    "same_class_diff_domain",
+    "diff_class_same_domain",
+    "diff_class_diff_domain",
+    "same_class_same_domain",
+]
+
+# --- Mixing --------------------------------------------------------------------------------------
+
 MIXES = ("mixup", "cutmix", "manifold")
-WEIGHTS, ANCHORS, PARTNERS, LAMBDAS, COINS, KEPT, BOXES, SLOTS, SUBSET, AUGMENT = range(10)  # a seed's streams
+
+
+def mixup(first: Any, second: Any, lam: Any) -> Any:
+    """`lam` of the first and the rest of the second. With a 0/1 mask for `lam` this is CutMix."""
+    return lam * first + (1 - lam) * second
+
+
+def cutmix_masks(lam: Array, corners: Array, height: int, width: int) -> Array:
+    """Masks (..., height, width), False in a box whose share of the area is about 1 - lam.
+
+    `corners` (..., 2) holds uniform numbers that place each box wholly inside the image.
+    """
+    inside = []
+    for axis, length in enumerate((height, width)):
+        side = np.rint(np.sqrt(1 - lam) * length)[..., None]
+        start = np.floor(corners[..., axis, None] * (length - side + 1))
+        offset = np.arange(length) - start
+        inside.append((offset >= 0) & (offset < side))
+    return ~(inside[0][..., :, None] & inside[1][..., None, :])
+
+
+# --- The table of methods ------------------------------------------------------------------------
+
+RESAMPLING = ("class", "domain", "group", "recent", "test")
 
 
 @dataclass(frozen=True)
@@ -39,14 +149,14 @@ class Method:
     resample: str | None = None  # how anchors are drawn; None is as the data lies
     criterion: str | None = None  # how partners are drawn; None is no partner
     mix: str | None = None  # None keeps a pair unmixed
-    objective: str = "cross_entropy"  # a key of objectives.OBJECTIVES
+    objective: str = "cross_entropy"  # a key of LOSSES, or of training.objectives.OBJECTIVES
     alpha: float | None = None  # lambda is Beta(alpha, alpha)
     otherwise: str | None = None  # the criterion of a batch that loses the p_sel coin toss
     p_sel: float | None = None
     penalty: float | None = None
     adjust: str | None = None  # whose prior a logit adjustment removes: "class" or "group"
-    correction: str | None = None  # applied to the chosen checkpoint; a key of corrections.CORRECTIONS
-    batch_domains: str | None = None  # "few" or "one": for objectives that compare domains
+    correction: str | None = None  # of the chosen checkpoint; see training.corrections
+    batch_domains: str | None = None  # "few" or "one", for objectives that compare domains
     aligns_features: bool = False
     subsample: bool = False
     selective: bool = False  # the user chooses the criterion
@@ -55,13 +165,15 @@ class Method:
 
 _MIXED = Method(mix="mixup", alpha=2.0)
 _ACROSS_DOMAINS = Method(resample="domain", penalty=1.0, batch_domains="few")
-_ROWS = {
+_TABLE = {
     "erm": Method(),
     "resampling": Method(resample="group"),
     "mixup": replace(_MIXED, criterion="any"),
     "selective_mixup": replace(_MIXED, criterion="diff_class_same_domain", selective=True),
     "selective_sampling": Method(criterion="diff_class_same_domain", selective=True),
-    "lisa": replace(_MIXED, criterion="same_class_diff_domain", otherwise="diff_class_same_domain", p_sel=0.5),
+    "lisa": replace(
+        _MIXED, criterion="same_class_diff_domain", otherwise="diff_class_same_domain", p_sel=0.5
+    ),
     "group_dro": Method(resample="group", objective="group_dro", penalty=0.01),
     "irm": replace(_ACROSS_DOMAINS, objective="irm"),
     "coral": replace(_ACROSS_DOMAINS, objective="coral", aligns_features=True),
@@ -71,23 +183,385 @@ _ROWS = {
     "domain_mix": replace(_MIXED, resample="domain", criterion="diff_domain"),
     "subsampling": Method(subsample=True),
     "logit_adjustment": Method(objective="logit_adjustment", adjust="group"),
+    "threshold": Method(correction="offsets"),
     "dfr": Method(correction="refit"),
     "recent_prior": Method(correction="recent"),
     "label_shift": Method(correction="em"),
 }
-METHODS = {name: replace(row, name=name) for name, row in _ROWS.items()}
+METHODS = {name: replace(method, name=name) for name, method in _TABLE.items()}
+LOSSES: dict[str, Callable[[Any, Any], Any]] = {}
 
 
-def method(name: str, **fields: Any) -> Method:
+def loss(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Gives a loss its row in the table, which makes it a --method and a --loss.
+
+    It takes tensors of logits (examples, classes) and labels (examples), and returns each
+    example's loss. A mixed example's loss is the mix of its losses for the two labels.
+    """
+    name = function.__name__
+    LOSSES[name], METHODS[name] = function, Method(objective=name, name=name)
+    return function
+
+
+def variant(name: str, **fields: Any) -> Method:
     """A row of the table with some fields changed."""
     return replace(METHODS[name], **fields)
 
 
-def seen_beyond_training(row: Method) -> str:
-    """What a method learns from besides its training rows, if anything."""
-    if row.resample == "test":
+STUDY = [
+    variant("erm"),
+    variant("mixup"),
+    *(variant("resampling", resample=by) for by in ("class", "domain", "group")),
+    *(variant("selective_sampling", criterion=name) for name in STUDY_CRITERIA),
+    *(variant("selective_mixup", criterion=name) for name in STUDY_CRITERIA),
+    variant("lisa"),
+    variant("mixup", resample="class"),
+    variant("selective_mixup", resample="class", criterion="same_class"),
+    variant("selective_sampling", resample="class", criterion="any"),
+    variant("mixup", resample="group"),
+    variant("selective_mixup", resample="group", criterion="same_class_same_domain"),
+    variant("lisa", resample="group"),
+    variant("resampling", resample="test"),
+]
+FORECASTING = [variant("resampling", resample="recent"), variant("recent_prior")]
+CHEAP = [
+    *(variant("logit_adjustment", adjust=by) for by in ("class", "group")),
+    *map(variant, ("subsampling", "dfr", "label_shift")),
+    *FORECASTING,
+]
+BASELINES = [*map(variant, ("group_dro", "irm", "coral", "mmd", "dann", "fish", "domain_mix"))]
+METHOD_SETS = {"all": STUDY + CHEAP, "study": STUDY, "baselines": BASELINES}
+
+
+def seen_beyond_training(method: Method) -> str | None:
+    """What a method learns from besides its training rows."""
+    if method.resample == "test":
         return "test labels"
-    return {"refit": "validation labels", "em": "validation labels and test inputs"}.get(row.correction or "", "")
+    seen = {
+        "offsets": "validation labels",
+        "refit": "validation labels",
+        "em": "validation labels and test inputs",
+    }
+    return seen.get(method.correction or "")
+
+
+def label(method: Method) -> str:
+    """A method as tables and figures name it. Values at the table's defaults are left out."""
+    usual = METHODS.get(method.name, Method(objective=method.objective))
+    words = [method.name]
+    if method.selective:
+        words.append(str(method.criterion))
+    if method.name == "resampling":
+        words.append(f"by {method.resample}")
+    if method.objective != usual.objective:
+        words.append(f"+ loss {method.objective}")
+    if method.adjust:
+        words.append(f"by {method.adjust}")
+    if method.name != "resampling" and method.resample != usual.resample:
+        words.append(f"+ resample {method.resample or 'none'}")
+    if method.mix != usual.mix:
+        words.append(str(method.mix))
+    for field in ("alpha", "p_sel", "penalty"):
+        if getattr(method, field) != getattr(usual, field):
+            words.append(f"{field}={getattr(method, field):g}")
+    marks = {"refit": "[fits validation]", "em": "[sees test inputs]"}
+    if method.correction in marks:
+        words.append(marks[method.correction])
+    if method.resample == "test":
+        words.append("[oracle]")
+    return " ".join(words)
+
+
+# --- Drawing batches -----------------------------------------------------------------------------
+
+# The independent random streams of one seed.
+WEIGHTS, ANCHORS, PARTNERS, LAMBDAS, COINS, KEPT, BOXES, SLOTS, SUBSET, AUGMENT = range(10)
+
+
+class Streams:
+    """One seed's random numbers for a block of steps.
+
+    Methods share them, which pairs their runs.
+    """
+
+    def __init__(self, seed: int, block: int, steps: int, batch_size: int) -> None:
+        self.seed, self.block, self.shape = seed, block, (steps, batch_size)
+        self._drawn: dict[Any, Array] = {}
+
+    def once(self, key: Any, draw: Callable[[], Array]) -> Array:
+        if key not in self._drawn:
+            self._drawn[key] = draw()
+        return self._drawn[key]
+
+    def generator(self, stream: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, stream, self.block])
+
+    def uniform(self, stream: int, *trailing: int) -> Array:
+        return self.once(stream, lambda: self.generator(stream).random(self.shape + trailing))
+
+    def lambdas(self, alpha: float) -> Array:
+        return self.once(
+            (LAMBDAS, alpha), lambda: self.generator(LAMBDAS).beta(alpha, alpha, self.shape)
+        )
+
+    @cached_property
+    def kept_half(self) -> Array:
+        """Flat positions of a random half of each step's anchors and partners, side by side."""
+        steps, size = self.shape
+        lots = self.generator(KEPT).random((steps, 2 * size))
+        chosen = np.argpartition(lots, size - 1, axis=1)[:, :size]
+        return chosen + 2 * size * np.arange(steps)[:, None]
+
+
+class Sampler:
+    """Draws one method's batches, and knows the share of each group in them.
+
+    `class_shares` is what `resample="recent"` or `"test"` aims at.
+    """
+
+    def __init__(
+        self, index: GroupIndex, method: Method, class_shares: Array | None = None
+    ) -> None:
+        self.index, self.method = index, method
+        if method.resample == "group" or method.subsample:
+            weights = np.ones(len(index.sizes))
+        elif method.resample == "domain":
+            weights = index.sizes / index.domain_sizes[index.group_domain]
+        elif method.resample == "class":
+            weights = index.sizes / index.class_sizes[index.group_class]
+        elif method.resample:
+            if class_shares is None:
+                raise ValueError(f"resample={method.resample!r} needs class_shares")
+            within_class = index.sizes / index.class_sizes[index.group_class]
+            weights = within_class * class_shares[index.group_class]
+        else:
+            weights = index.sizes.astype(float)
+        self.anchor_shares = weights / weights.sum()
+
+        p_sel = 1.0 if method.p_sel is None else method.p_sel
+        chances = {method.criterion: p_sel, method.otherwise: 1 - p_sel}
+        self.criteria = {name: chance for name, chance in chances.items() if name and chance > 0}
+        self._anchor_key = ANCHORS, method.resample, method.subsample, method.batch_domains
+        self._subsets: dict[int, Array] = {}
+
+    def draw(self, streams: Streams) -> Array:
+        """Row numbers, (members, steps, batch). A mixed example has two members, any other one."""
+        anchors = streams.once(self._anchor_key, lambda: self._anchors(streams))
+        if not self.criteria:
+            return anchors[None]
+        options = [self._partners(anchors, name, streams) for name in self.criteria]
+        partners = options[0]
+        if len(options) == 2:  # LISA tosses one coin per batch
+            partners = np.where(streams.uniform(COINS)[:, :1] < self.method.p_sel, *options)
+        if self.method.mix:
+            return np.stack([anchors, partners])
+        # Selective sampling: both join the batch, then half are dropped to keep its size.
+        return np.concatenate([anchors, partners], axis=1).take(streams.kept_half)[None]
+
+    @cached_property
+    def shares(self) -> Array:
+        """The share of each group in what the method trains on: anchors and partners averaged."""
+        if not self.criteria:
+            return self.anchor_shares
+        return (self.anchor_shares + self.partner_shares) / 2
+
+    @property
+    def exact(self) -> bool:
+        """If not, the shares are estimated by drawing."""
+        return all(CRITERIA[name].on_groups for name in self.criteria)
+
+    @property
+    def class_shares(self) -> Array:
+        return np.bincount(self.index.group_class, self.shares)
+
+    @property
+    def partner_shares(self) -> Array:
+        parts = [
+            chance * self.index.pairing(name).partner_shares(self.anchor_shares)
+            for name, chance in self.criteria.items()
+        ]
+        return np.sum(parts, axis=0)
+
+    @property
+    def unpaired_share(self) -> float:
+        """The share of anchors that find no partner, and so stay unmixed."""
+        return sum(
+            chance * float(self.anchor_shares @ self.index.pairing(name).unpaired)
+            for name, chance in self.criteria.items()
+        )
+
+    def _partners(self, anchors: Array, criterion: str, streams: Streams) -> Array:
+        draw = self.index.pairing(criterion).draw
+        key = PARTNERS, self._anchor_key, criterion
+        return streams.once(key, lambda: draw(anchors, streams.uniform(PARTNERS)))
+
+    def _anchors(self, streams: Streams) -> Array:
+        index, u = self.index, streams.uniform(ANCHORS)
+        if self.method.subsample:
+            subset = self._subset(streams.seed)
+            return subset[(u * len(subset)).astype(np.intp)]
+        if self.method.batch_domains:
+            u = self._confine_to_domains(u, streams)
+        elif not self.method.resample:
+            return (u * index.rows).astype(np.intp)
+        low, width, start, size = self._intervals
+        found = self._find_interval(u)
+        within = np.minimum((u - low[found]) / width[found], 1 - 1e-12)
+        return index.by_domain.take(start[found] + (within * size[found]).astype(np.intp))
+
+    @cached_property
+    def _intervals(self) -> tuple[Array, Array, Array, Array]:
+        """[0, 1) cut into an interval per group, domain by domain, and where its rows lie."""
+        index = self.index
+        order = index.domain_order[self.anchor_shares[index.domain_order] > 0]
+        width = self.anchor_shares[order]
+        return starts(width), width, index.start_by_domain[order], index.sizes[order]
+
+    @cached_property
+    def _find_interval(self) -> Callable[[Array], Array]:
+        return bin_finder(self._intervals[0][1:])
+
+    def _confine_to_domains(self, u: Array, streams: Streams) -> Array:
+        """Gives each stretch of a batch one domain, so that domains have rows to be compared by."""
+        mass = np.bincount(self.index.group_domain, self.anchor_shares)
+        mass, size = mass[mass > 0], u.shape[1]
+        if self.method.batch_domains == "few" and 4 * len(mass) <= size:
+            return u
+        stretches = 1 if self.method.batch_domains == "one" else max(2, size // 8)
+        low = starts(mass)
+        drawn = np.searchsorted(low[1:], streams.uniform(SLOTS)[:, :stretches], "right")
+        domain = drawn[:, np.arange(size) * stretches // size]
+        return np.minimum(low[domain] + u * mass[domain], 1 - 1e-12)
+
+    def _subset(self, seed: int) -> Array:
+        """Every group cut at random to the size of the smallest."""
+        if seed not in self._subsets:
+            index = self.index
+            shuffled = np.random.default_rng([seed, SUBSET]).permutation(index.rows)
+            grouped = shuffled[np.argsort(index.group[shuffled], kind="stable")]
+            positions = index.start_by_class[:, None] + np.arange(index.sizes.min())
+            self._subsets[seed] = grouped[positions].ravel()
+        return self._subsets[seed]
+
+
+class SelectiveBatches:
+    """A `batch_sampler` for any PyTorch DataLoader. Each pass is a fresh epoch.
+
+    Keywords set fields of the method, such as `criterion` and `resample`. For a mixed method a
+    batch holds its anchors, then their partners; `mix` folds the two halves together.
+    """
+
+    def __init__(
+        self,
+        labels: ArrayLike,
+        domains: ArrayLike,
+        name: str,
+        batch_size: int = 64,
+        seed: int = 0,
+        **fields: Any,
+    ) -> None:
+        method = variant(name, **fields)
+        if method.objective != "cross_entropy" or method.correction or method.mix in MIXES[1:]:
+            raise ValueError(f"{name} with these fields is more than a way to sample and mix")
+        classes, labels = np.unique(np.asarray(labels), return_inverse=True)
+        names, domains = np.unique(np.asarray(domains), return_inverse=True)
+        self.sampler = Sampler(GroupIndex(labels, domains, classes, names), method)
+        if self.sampler.unpaired_share > 1 - 1e-9:
+            raise ValueError(f"no example has a {method.criterion} partner")
+        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
+        self.lambdas = np.random.default_rng([seed, LAMBDAS])
+
+    def __len__(self) -> int:
+        return -(-self.sampler.index.rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.epoch += 1
+        rows = self.sampler.draw(Streams(self.seed, self.epoch, len(self), self.batch_size))
+        return (batch.tolist() for batch in np.concatenate(list(rows), axis=1))
+
+    def mix(self, *tensors: Any) -> tuple[Any, ...]:
+        """Mixes float tensors with one lambda per pair. Unmixed methods change nothing."""
+        alpha, size = self.sampler.method.alpha, self.batch_size
+        if alpha is None:
+            return tensors
+        lam = self.lambdas.beta(alpha, alpha, size)
+        return tuple(
+            mixup(t[:size], t[size:], t.new_tensor(lam).view(-1, *[1] * (t.ndim - 1)))
+            for t in tensors
+        )
+
+
+# --- From a pairing function to fast draws -------------------------------------------------------
+
+MOST_LISTED_PAIRS = 50_000_000  # of groups
+DRAWS_FOR_ESTIMATE = 200_000
+
+
+class Pairing(NamedTuple):
+    """A pairing function, made ready for one training set."""
+
+    draw: Draw  # an anchor with no partner is given itself
+    unpaired: Array  # for each group, the share of its rows that find no partner
+    partner_shares: Callable[[Array], Array]  # of each group, given the anchors' shares
+
+
+class GroupIndex:
+    """The training rows arranged by group, in O(rows + groups) memory.
+
+    Only groups with rows exist. They are numbered by class, then domain.
+    """
+
+    def __init__(
+        self,
+        labels: Array,
+        domains: Array,
+        label_names: ArrayLike | None = None,
+        domain_names: ArrayLike | None = None,
+        read_inputs: Callable[[], Array] | None = None,
+    ) -> None:
+        self.labels, self.domains, self.rows = labels, domains, len(labels)
+        self.class_sizes, self.domain_sizes = np.bincount(labels), np.bincount(domains)
+        width = len(self.domain_sizes)
+        cell = labels.astype(np.int64) * width + domains
+        cells, group, self.sizes = np.unique(cell, return_inverse=True, return_counts=True)
+        self.group = group.astype(np.min_scalar_type(len(cells)))  # small, to stay in cache
+        self.group_class, self.group_domain = np.divmod(cells, width)
+        self.groups = Group(
+            self.group_class,
+            self.group_domain,
+            self.group_class if label_names is None else np.take(label_names, self.group_class),
+            self.group_domain if domain_names is None else np.take(domain_names, self.group_domain),
+        )
+
+        # The rows in two orders, and where each group starts in them.
+        self.domain_order = np.argsort(self.group_domain, kind="stable")
+        self.by_class = np.argsort(self.group, kind="stable").astype(np.int32)
+        self.by_domain = self.by_class[np.argsort(domains[self.by_class], kind="stable")]
+        self.start_by_class = starts(self.sizes)
+        self.start_by_domain = starts(self.sizes[self.domain_order])[np.argsort(self.domain_order)]
+        self._read_inputs = read_inputs
+        self._pairings: dict[str, Pairing] = {}
+
+    @cached_property
+    def inputs(self) -> Array:
+        """A vector per row. They are read, and so encoded, only if a pairing function asks."""
+        if self._read_inputs is None:
+            raise ValueError("this pairing function needs the inputs, and none were given")
+        return self._read_inputs()
+
+    def pairing(self, criterion: str) -> Pairing:
+        if criterion not in self._pairings:
+            function, on_groups = CRITERIA[criterion]
+            if not on_groups:
+                self._pairings[criterion] = _pairing_of_rows(self, function(self))
+            elif relations := _relations(function):
+                self._pairings[criterion] = _pairing_by_relations(self, *relations)
+            else:
+                self._pairings[criterion] = _pairing_by_listing(self, function)
+        return self._pairings[criterion]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pairings": {}}  # closures do not pickle; workers rebuild them
 
 
 def starts(sizes: Array) -> Array:
@@ -109,293 +583,152 @@ def bin_finder(edges: Array) -> Callable[[Array], Array]:
     return find
 
 
-class GroupIndex:
-    """Training rows arranged by group, a (class, domain) cell. Takes O(rows + groups) memory.
+class _Opaque:
+    """A class or a domain that tells only whether it equals another of its kind."""
 
-    Only non-empty groups exist. They are numbered by class, then domain.
+    __array__ = __bool__ = None  # any other use is a TypeError
+
+    def __init__(self, field: str, value: int) -> None:
+        self.field, self.value = field, value
+
+    def __eq__(self, other: Any) -> Any:
+        if not isinstance(other, _Opaque) or other.field != self.field:
+            raise TypeError("this compares more than sameness")
+        return np.bool_(self.value == other.value)
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+
+def _relations(function: Callable[[Group, Group], Any]) -> tuple[str, str] | None:
+    """("same", "diff") for a function that asks for the same class and another domain, and so on.
+
+    None if it asks anything more. Such relations need no list of the pairs of groups.
     """
 
-    def __init__(self, labels: Array, domains: Array) -> None:
-        self.labels, self.domains, self.rows = labels, domains, len(labels)
-        width = int(domains.max()) + 1
-        cells, group, self.sizes = np.unique(labels.astype(np.int64) * width + domains, return_inverse=True, return_counts=True)
-        self.group = group.astype(np.min_scalar_type(len(cells)))  # small, so that it stays in cache
-        self.group_class, self.group_domain = np.divmod(cells, width)
-        self.domain_order = np.argsort(self.group_domain, kind="stable")
-        self.by_class = np.argsort(self.group, kind="stable").astype(np.int32)
-        self.by_domain = self.by_class[np.argsort(domains[self.by_class], kind="stable")]
-        self.start_by_class = starts(self.sizes)
-        self.start_by_domain = starts(self.sizes[self.domain_order])[np.argsort(self.domain_order)]
-        self.class_sizes, self.domain_sizes = np.bincount(labels), np.bincount(domains)
-        self._partner_rules: dict[str, Callable[[Array, Array], Array]] = {}
+    def group(label: int, domain: int) -> Group:
+        return Group(*map(_Opaque, Group._fields, (label, domain, label, domain)))
 
-    def eligible_total(self, values: Array, criterion: str) -> Array:
-        """For each group, the sum of `values` over the groups it may pair with (inclusion-exclusion)."""
+    try:
+        passed = [[bool(function(group(0, 0), group(y, d))) for d in (0, 1)] for y in (0, 1)]
+    except (TypeError, AttributeError, LookupError):
+        return None
+    allows = {"same": [True, False], "diff": [False, True], "any": [True, True]}
+    for by_class, by_domain in itertools.product(allows, repeat=2):
+        if np.outer(allows[by_class], allows[by_domain]).tolist() == passed:
+            return by_class, by_domain
+    return None
+
+
+def _pairing_by_relations(index: GroupIndex, by_class: str, by_domain: str) -> Pairing:
+    """In a suitable order of the rows, an anchor's partners are a span with at most one hole."""
+
+    def total_over_partners(values: Array) -> Array:
+        """For each group, the sum of `values` over the groups that it may pair with."""
         totals = {
             ("any", "any"): np.full_like(values, values.sum()),
-            ("same", "any"): np.bincount(self.group_class, values)[self.group_class],
-            ("any", "same"): np.bincount(self.group_domain, values)[self.group_domain],
+            ("same", "any"): np.bincount(index.group_class, values)[index.group_class],
+            ("any", "same"): np.bincount(index.group_domain, values)[index.group_domain],
             ("same", "same"): values,
         }
-        terms = {"any": {"any": 1}, "same": {"same": 1}, "diff": {"any": 1, "same": -1}}
-        by_class, by_domain = (terms[relation].items() for relation in CRITERIA[criterion])
-        return np.sum([a * b * totals[c, d] for c, a in by_class for d, b in by_domain], axis=0)
+        signs = {"any": {"any": 1}, "same": {"same": 1}, "diff": {"any": 1, "same": -1}}
+        terms = itertools.product(signs[by_class].items(), signs[by_domain].items())
+        return np.sum([a * b * totals[c, d] for (c, a), (d, b) in terms], axis=0)
 
-    def partners(self, anchors: Array, u: Array, criterion: str) -> Array:
-        """For each anchor, the eligible row at quantile u. An anchor with none is its own partner."""
-        if criterion not in self._partner_rules:
-            self._partner_rules[criterion] = self._partner_rule(criterion)
-        return self._partner_rules[criterion](anchors, u)
+    sizes, zero = index.sizes, np.zeros_like(index.sizes)
+    class_start = starts(index.class_sizes)[index.group_class]
+    class_size = index.class_sizes[index.group_class]
+    domain_start = starts(index.domain_sizes)[index.group_domain]
+    domain_size = index.domain_sizes[index.group_domain]
+    earlier_in_domain = index.start_by_domain - domain_start
+    order, start, hole_start, hole_size = {
+        ("any", "any"): (index.by_class, zero, None, zero),
+        ("same", "any"): (index.by_class, class_start, None, zero),
+        ("any", "same"): (index.by_domain, domain_start, None, zero),
+        ("same", "same"): (index.by_class, index.start_by_class, None, zero),
+        ("diff", "any"): (index.by_class, zero, class_start, class_size),
+        ("any", "diff"): (index.by_domain, zero, domain_start, domain_size),
+        ("same", "diff"): (index.by_class, class_start, index.start_by_class, sizes),
+        ("diff", "same"): (index.by_domain, domain_start, index.start_by_domain, sizes),
+        # These positions count only rows outside the anchor's domain; `draw` puts the others back.
+        ("diff", "diff"): (
+            index.by_class,
+            zero,
+            class_start - earlier_in_domain,
+            class_size - sizes,
+        ),
+    }[by_class, by_domain]
+    eligible = total_over_partners(sizes).astype(float)
+    some_have_none = not eligible.all()
+    skips_domain = by_class == by_domain == "diff"
+    if skips_domain:
+        band = index.group_domain * (index.rows + 1)
+        scale = len(index.domain_sizes) * (index.rows + 1)
+        group_position = band + index.start_by_class - earlier_in_domain
+        groups_passed = bin_finder(group_position[index.domain_order] / scale)
+        rows_passed = np.append(0, np.cumsum(sizes[index.domain_order]))
 
-    def _partner_rule(self, criterion: str) -> Callable[[Array, Array], Array]:
-        # In a suitable order of the rows, the eligible ones are a span with at most one hole.
-        class_start = starts(self.class_sizes)[self.group_class]
-        class_size = self.class_sizes[self.group_class]
-        domain_start = starts(self.domain_sizes)[self.group_domain]
-        earlier_in_domain = self.start_by_domain - domain_start
-        zero = np.zeros_like(self.sizes)
-        order, start, hole_start, hole_size = {
-            "any": (self.by_class, zero, None, zero),
-            "same_class": (self.by_class, class_start, None, zero),
-            "same_domain": (self.by_domain, domain_start, None, zero),
-            "same_class_same_domain": (self.by_class, self.start_by_class, None, zero),
-            "diff_class": (self.by_class, zero, class_start, class_size),
-            "diff_domain": (self.by_domain, zero, domain_start, self.domain_sizes[self.group_domain]),
-            "same_class_diff_domain": (self.by_class, class_start, self.start_by_class, self.sizes),
-            "diff_class_same_domain": (self.by_domain, domain_start, self.start_by_domain, self.sizes),
-            # These positions count only the rows outside the anchor's domain; `rule` puts the others back.
-            "diff_class_diff_domain": (self.by_class, zero, class_start - earlier_in_domain, class_size - self.sizes),
-        }[criterion]
-        eligible = self.eligible_total(self.sizes, criterion).astype(float)
-        some_have_none = not eligible.all()
-        skips_domain = CRITERIA[criterion] == ("diff", "diff")
+    def draw(anchors: Array, u: Array) -> Array:
+        group = index.group.take(anchors).astype(np.intp)
+        position = (u * eligible[group]).astype(np.intp) + start[group]
+        if hole_start is not None:
+            position += (position >= hole_start[group]) * hole_size[group]
         if skips_domain:
-            band, scale = self.group_domain * (self.rows + 1), len(self.domain_sizes) * (self.rows + 1)
-            groups_passed = bin_finder((band + self.start_by_class - earlier_in_domain)[self.domain_order] / scale)
-            rows_passed = np.append(0, np.cumsum(self.sizes[self.domain_order]))
+            passed = groups_passed((band[group] + position) / scale)
+            position += rows_passed[passed] - domain_start[group]
+        found = order.take(position, mode="clip")
+        return np.where(eligible[group] > 0, found, anchors) if some_have_none else found
 
-        def rule(anchors: Array, u: Array) -> Array:
-            group = self.group.take(anchors).astype(np.intp)
-            position = (u * eligible[group]).astype(np.intp) + start[group]
-            if hole_start is not None:
-                position += (position >= hole_start[group]) * hole_size[group]
-            if skips_domain:
-                position += rows_passed[groups_passed((band[group] + position) / scale)] - domain_start[group]
-            found = order.take(position, mode="clip")
-            return np.where(eligible[group] > 0, found, anchors) if some_have_none else found
+    def partner_shares(anchor_shares: Array) -> Array:
+        per_partner = np.where(eligible > 0, anchor_shares / np.maximum(eligible, 1), 0)
+        received = sizes * total_over_partners(per_partner).clip(0)  # these relations are mutual
+        return received + anchor_shares * (eligible == 0)
 
-        return rule
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_partner_rules": {}}  # closures do not pickle; workers rebuild them
+    return Pairing(draw, eligible == 0, partner_shares)
 
 
-class Chance:
-    """One seed's random numbers for one block of steps. Methods share it, so their differences are paired."""
+def _pairing_by_listing(index: GroupIndex, function: Callable[[Group, Group], Any]) -> Pairing:
+    """Lists the pairs of groups that pass, and lays each anchor's partners end to end."""
+    groups, listed = len(index.sizes), []
+    for chunk in np.array_split(np.arange(groups), 1 + groups**2 // 2**22):
+        anchors = Group(*(field[chunk, None] for field in index.groups))
+        passed = np.broadcast_to(function(anchors, index.groups), (len(chunk), groups))
+        listed.append(np.argwhere(passed) + [chunk[0], 0])
+        if sum(map(len, listed)) > MOST_LISTED_PAIRS:
+            raise ValueError(f"it allows more than {MOST_LISTED_PAIRS:,} pairs of groups")
+    anchor_group, partner_group = np.concatenate(listed).T
+    sizes = index.sizes[partner_group]
+    eligible = np.bincount(anchor_group, sizes, groups).astype(np.int64)
+    first_of_anchor, first_of_pair = starts(eligible), starts(sizes)
 
-    def __init__(self, seed: int, block: int, steps: int, batch_size: int) -> None:
-        self.seed, self.block, self.shape = seed, block, (steps, batch_size)
-        self._drawn: dict[Any, Array] = {}
+    def draw(anchors: Array, u: Array) -> Array:
+        partners, paired = anchors.copy(), eligible[index.group[anchors]] > 0
+        group = index.group[anchors[paired]]
+        position = first_of_anchor[group] + (u[paired] * eligible[group]).astype(np.int64)
+        pair = np.searchsorted(first_of_pair, position, "right") - 1
+        within = position - first_of_pair[pair]
+        partners[paired] = index.by_class[index.start_by_class[partner_group[pair]] + within]
+        return partners
 
-    def once(self, key: Any, draw: Callable[[], Array]) -> Array:
-        if key not in self._drawn:
-            self._drawn[key] = draw()
-        return self._drawn[key]
+    def partner_shares(anchor_shares: Array) -> Array:
+        flow = anchor_shares[anchor_group] * sizes / eligible[anchor_group]
+        return np.bincount(partner_group, flow, groups) + anchor_shares * (eligible == 0)
 
-    def generator(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed, stream, self.block])
-
-    def uniform(self, stream: int, *trailing: int) -> Array:
-        return self.once(stream, lambda: self.generator(stream).random(self.shape + trailing))
-
-    def lambdas(self, alpha: float) -> Array:
-        return self.once((LAMBDAS, alpha), lambda: self.generator(LAMBDAS).beta(alpha, alpha, self.shape))
-
-    @cached_property
-    def kept_half(self) -> Array:
-        """Flat positions of a random half of each step's anchors and partners, laid side by side."""
-        steps, size = self.shape
-        chosen = np.argpartition(self.generator(KEPT).random((steps, 2 * size)), size - 1, axis=1)[:, :size]
-        return chosen + 2 * size * np.arange(steps)[:, None]
-
-
-class Sampler:
-    """Draws one method's batches, and knows their exact distribution.
-
-    `class_shares` is the aim of `resample="recent"` or `"test"`.
-    """
-
-    def __init__(self, index: GroupIndex, row: Method, class_shares: Array | None = None) -> None:
-        self.index, self.method = index, row
-        if row.resample == "group" or row.subsample:
-            weights = np.ones(len(index.sizes))
-        elif row.resample == "domain":
-            weights = index.sizes / index.domain_sizes[index.group_domain]
-        elif row.resample:
-            weights = index.sizes / index.class_sizes[index.group_class]
-            if row.resample != "class":
-                if class_shares is None:
-                    raise ValueError(f"resample={row.resample!r} needs class_shares")
-                weights = weights * class_shares[index.group_class]
-        else:
-            weights = index.sizes.astype(float)
-        self.anchor_shares = weights / weights.sum()
-        chances = {row.criterion: 1.0} if row.p_sel is None else {row.criterion: row.p_sel, row.otherwise: 1 - row.p_sel}
-        self.criteria = {name: chance for name, chance in chances.items() if name and chance > 0}
-        self._subsets: dict[int, Array] = {}
-
-    @cached_property
-    def no_partner(self) -> Array:
-        """For each group, the chance that an anchor from it finds no partner."""
-        alone = np.zeros(len(self.index.sizes))
-        for criterion, chance in self.criteria.items():
-            alone += chance * (self.index.eligible_total(self.index.sizes, criterion) == 0)
-        return alone
-
-    @property
-    def unpaired_share(self) -> float:
-        return float(self.anchor_shares @ self.no_partner)
-
-    @property
-    def partner_shares(self) -> Array:
-        index, shares = self.index, self.anchor_shares * self.no_partner
-        for criterion, chance in self.criteria.items():
-            eligible = index.eligible_total(index.sizes, criterion)
-            pull = np.where(eligible > 0, self.anchor_shares / np.maximum(eligible, 1), 0)
-            shares += chance * index.sizes * index.eligible_total(pull, criterion).clip(0)  # eligibility is mutual
-        return shares
-
-    @cached_property
-    def shares(self) -> Array:
-        """The exact share of each group in what the method trains on: anchors and partners averaged."""
-        return (self.anchor_shares + self.partner_shares) / 2 if self.criteria else self.anchor_shares
-
-    @property
-    def class_shares(self) -> Array:
-        return np.bincount(self.index.group_class, self.shares)
-
-    def draw(self, chance: Chance) -> Array:
-        """Row numbers, (members, steps, batch). A mixed method has two members, any other has one."""
-        if self.method.mix:
-            return np.stack(self.pairs(chance))
-        if self.criteria:
-            return np.concatenate(self.pairs(chance), axis=1).take(chance.kept_half)[None]
-        return self.anchors(chance)[None]
-
-    def pairs(self, chance: Chance) -> tuple[Array, Array]:
-        anchors = self.anchors(chance)
-        found = [
-            chance.once(
-                (PARTNERS, self._anchor_key, name),
-                lambda name=name: self.index.partners(anchors, chance.uniform(PARTNERS), name),  # type: ignore[misc]
-            )
-            for name in self.criteria
-        ]
-        if len(found) == 1:
-            return anchors, found[0]
-        return anchors, np.where(chance.uniform(COINS)[:, :1] < self.method.p_sel, found[0], found[1])
-
-    @property
-    def _anchor_key(self) -> tuple[Any, ...]:
-        return ANCHORS, self.method.resample, self.method.subsample, self.method.batch_domains
-
-    def anchors(self, chance: Chance) -> Array:
-        return chance.once(self._anchor_key, lambda: self._draw_anchors(chance))
-
-    def _draw_anchors(self, chance: Chance) -> Array:
-        index, u = self.index, chance.uniform(ANCHORS)
-        if self.method.subsample:
-            subset = self._subset(chance.seed)
-            return subset[(u * len(subset)).astype(np.intp)]
-        if not self.method.resample and not self.method.batch_domains:
-            return (u * index.rows).astype(np.intp)
-        if self.method.batch_domains:
-            u = self._confine_to_domains(u, chance)
-        low, width, start, size = self._intervals
-        found = self._find_interval(u)
-        within = np.minimum((u - low[found]) / width[found], 1 - 1e-12)
-        return index.by_domain.take(start[found] + (within * size[found]).astype(np.intp))
-
-    @cached_property
-    def _intervals(self) -> tuple[Array, Array, Array, Array]:
-        """[0, 1) cut into an interval per drawable group, domain by domain, with each group's rows."""
-        index = self.index
-        order = index.domain_order[self.anchor_shares[index.domain_order] > 0]
-        width = self.anchor_shares[order]
-        return starts(width), width, index.start_by_domain[order], index.sizes[order]
-
-    @cached_property
-    def _find_interval(self) -> Callable[[Array], Array]:
-        return bin_finder(self._intervals[0][1:])
-
-    def _confine_to_domains(self, u: Array, chance: Chance) -> Array:
-        """Give each stretch of a batch one domain, so that per-domain statistics have rows to work with."""
-        mass = np.bincount(self.index.group_domain, self.anchor_shares)
-        mass, size = mass[mass > 0], u.shape[1]
-        if self.method.batch_domains == "few" and 4 * len(mass) <= size:
-            return u
-        slots = 1 if self.method.batch_domains == "one" else max(2, size // 8)
-        low = starts(mass)
-        domain = np.searchsorted(low[1:], chance.uniform(SLOTS)[:, :slots], "right")[:, np.arange(size) * slots // size]
-        return np.minimum(low[domain] + u * mass[domain], 1 - 1e-12)
-
-    def _subset(self, seed: int) -> Array:
-        """Every group cut at random to the size of the smallest."""
-        if seed not in self._subsets:
-            index = self.index
-            shuffled = np.random.default_rng([seed, SUBSET]).permutation(index.rows)
-            grouped = shuffled[np.argsort(index.group[shuffled], kind="stable")]
-            self._subsets[seed] = grouped[index.start_by_class[:, None] + np.arange(index.sizes.min())].ravel()
-        return self._subsets[seed]
+    return Pairing(draw, eligible == 0, partner_shares)
 
 
-def mixup(first: Any, second: Any, lam: Any) -> Any:
-    """`lam` of the first and the rest of the second, for arrays or tensors. A 0/1 mask gives CutMix."""
-    return lam * first + (1 - lam) * second
+def _pairing_of_rows(index: GroupIndex, draw: Draw) -> Pairing:
+    """Estimates the shares by drawing partners for every row."""
+    repeats = 1 + DRAWS_FOR_ESTIMATE // index.rows
+    anchors = np.tile(np.arange(index.rows), (repeats, 1))
+    partners = np.asarray(draw(anchors, np.random.default_rng(0).random(anchors.shape)))
+    if partners.shape != anchors.shape or not np.isin(partners, anchors[0]).all():
+        raise ValueError("its draw must return one training row's number for each anchor")
+    anchor_group, partner_group = index.group[anchors].ravel(), index.group[partners].ravel()
+    draws = repeats * index.sizes
 
+    def partner_shares(anchor_shares: Array) -> Array:
+        return np.bincount(partner_group, (anchor_shares / draws)[anchor_group], len(draws))
 
-def cutmix_masks(lam: Array, corners: Array, height: int, width: int) -> Array:
-    """Masks (..., height, width): False in a box of area about 1 - lam, which `corners` (..., 2) places inside."""
-    inside = []
-    for axis, length in enumerate((height, width)):
-        side = np.rint(np.sqrt(1 - lam) * length)[..., None]
-        offset = np.arange(length) - np.floor(corners[..., axis, None] * (length - side + 1))
-        inside.append((offset >= 0) & (offset < side))
-    return ~(inside[0][..., :, None] & inside[1][..., None, :])
-
-
-class SelectiveBatches:
-    """A `batch_sampler` for any PyTorch DataLoader. Each pass is a fresh epoch.
-
-    Keywords set fields of the method, such as `criterion` and `resample`. For a mixed method a batch
-    holds its anchors, then their partners; `mix` folds the two halves together.
-    """
-
-    def __init__(
-        self, labels: ArrayLike, domains: ArrayLike, name: str, batch_size: int = 64, seed: int = 0, **fields: Any
-    ) -> None:
-        row = method(name, **fields)
-        if row.objective != "cross_entropy" or row.correction or row.mix not in (None, "mixup"):
-            raise ValueError(f"{name} with these fields is more than a way to sample and mix; use train.py")
-        codes = [np.unique(np.asarray(values), return_inverse=True)[1] for values in (labels, domains)]
-        self.sampler = Sampler(GroupIndex(*codes), row)
-        if self.sampler.unpaired_share > 1 - 1e-9:
-            raise ValueError(f"no example has a {row.criterion} partner")
-        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
-        self.lambdas = np.random.default_rng([seed, LAMBDAS])
-
-    def __len__(self) -> int:
-        return -(-self.sampler.index.rows // self.batch_size)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self.epoch += 1
-        rows = self.sampler.draw(Chance(self.seed, self.epoch, len(self), self.batch_size))
-        return (batch.tolist() for batch in np.concatenate(list(rows), axis=1))
-
-    def mix(self, *tensors: Any) -> tuple[Any, ...]:
-        """Mix float tensors (inputs, one-hot labels) with one lambda per pair. Unmixed methods change nothing."""
-        alpha, size = self.sampler.method.alpha, self.batch_size
-        if alpha is None:
-            return tensors
-        lam = self.lambdas.beta(alpha, alpha, size)
-        return tuple(mixup(t[:size], t[size:], t.new_tensor(lam).view(-1, *[1] * (t.ndim - 1))) for t in tensors)
+    unpaired = np.bincount(anchor_group, (partners == anchors).ravel()) / draws
+    return Pairing(draw, unpaired, partner_shares)

@@ -1,13 +1,15 @@
-"""The architectures. Each holds a stack of independent runs along the first axis of its weights.
+"""Every architecture, beside its defaults.
 
-A model is a body, which gives features (runs, examples, width), and a linear head, which gives logits
-(runs, classes, examples). Classes stay off the last axis, where a softmax over two of them would be slow.
+A model is a *body*, which gives features, and a linear *head*. Runs that train together form a
+*stack*: each weight has the runs along its first axis, so one product serves them all. The four
+small bodies are written for stacks. Any other is a plain nn.Module, and its runs train one by one.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,85 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import encoders
-import hardware
-from encoders import Ragged, send
+from common import hardware
+from common.dataset import Dataset
+from common.errors import Refusal
+from common.hardware import send
+from common.options import Training
+from common.settings import Settings
+from inputs import encoders
+from inputs.tensors import Ragged
 from methods import WEIGHTS, Array, starts
-from settings import FINE_TUNED, Settings
 
-MLP_WIDTH, BAG_WIDTH, CNN_WIDTH = 128, 64, 32
+# What a body can read, and the kinds of data that give it. Text and images become vectors through
+# a frozen encoder.
+KINDS = {
+    "vectors": ("vectors", "table", "text", "image", "pixels"),
+    "images": ("image", "pixels"),
+    "words": ("text", "codes"),
+    "tokens": ("text",),
+}
+USUAL = Training(
+    optimizer="adam",
+    weight_decay=0.0,
+    schedule="constant",
+    batch_size=64,
+    epochs=3,
+    min_steps=2000,
+    evaluations=10,
+    averaging=True,
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    body: Any
+    reads: str  # a key of KINDS
+    defaults: Training
+    default_for: Sequence[str] = ()  # kinds of data
+    stacks: bool = False  # the body holds many runs, and is given an Initialiser
+    pretrained: bool = False  # the body is the --encoder, and is given the Settings
+    learns_features: bool = True
+    pools_features: bool = False  # its features are sums of its inputs', so both mix alike
+    convolutional: bool = False  # slow enough to gain from bf16 and from resuming
+
+
+MODELS: dict[str, Architecture] = {}
+
+
+def model(name: str, reads: str, defaults: Training = USUAL, **traits: Any) -> Callable[[Any], Any]:
+    """Makes a body a --model. The keywords are fields of Architecture.
+
+    A plain body is built as `Body(shape)`, from the shape of one example: (features,) for vectors,
+    (channels, height, width) for images, and (vocabulary size,) for words. It maps a batch to
+    (examples, features). Words come as the ids and offsets that nn.EmbeddingBag takes.
+    """
+
+    def register(body: Any) -> Any:
+        MODELS[name] = Architecture(name, body, reads, defaults, **traits)
+        return body
+
+    return register
+
+
+def choose(dataset: Dataset, wishes: Training, finetune: bool = False) -> Architecture:
+    """The model that the user names, or else the dataset, or else the usual one for its kind."""
+    defaults = dataset.defaults
+    name = wishes.model or (defaults.paper if finetune else defaults.training).model
+    if finetune and not name:
+        if dataset.kind not in ("text", "image", "pixels"):
+            raise Refusal(f"--finetune is for text and images, and this is {dataset.kind} input")
+        name = "bert" if dataset.kind == "text" else "vision"
+    if not name:
+        kind = "vectors" if wishes.encoder or defaults.training.encoder else dataset.kind
+        name = next(name for name, one in MODELS.items() if kind in one.default_for)
+    fitting = [name for name, one in MODELS.items() if dataset.kind in KINDS[one.reads]]
+    if name not in fitting:
+        raise Refusal(
+            f"--model {name} does not take {dataset.kind} input; use {', '.join(fitting)}"
+        )
+    return MODELS[name]
 
 
 class Initialiser:
@@ -33,18 +107,31 @@ class Initialiser:
 
     def __call__(self, *shape: int, fan_in: float) -> nn.Parameter:
         drawn = {seed: rng.random(shape, np.float32) for seed, rng in self.generators.items()}
-        return nn.Parameter(torch.from_numpy(np.stack([drawn[seed] for seed in self.seeds]) * 2 - 1) / math.sqrt(fan_in))
+        uniform = torch.from_numpy(np.stack([drawn[seed] for seed in self.seeds]) * 2 - 1)
+        return nn.Parameter(uniform / math.sqrt(fan_in))
 
 
 def affine(weight: Tensor, bias: Tensor, features: Tensor) -> Tensor:
-    """(runs, out, examples) from (runs, examples, in)."""
+    """(runs, out, examples) from (runs, examples, in). A softmax over a short last axis is slow."""
     if len(features) == len(weight):
         return torch.baddbmm(bias, weight, features.mT)
     # All runs see the same examples, so one large product serves them.
-    return torch.addmm(bias.flatten(0, 1), weight.flatten(0, 1), features[0].T).unflatten(0, weight.shape[:2])
+    joined = torch.addmm(bias.flatten(0, 1), weight.flatten(0, 1), features[0].T)
+    return joined.unflatten(0, weight.shape[:2])
 
 
-class Flat(nn.Module):
+@model(
+    "linear",
+    "vectors",
+    Training(fast_bias=True),
+    default_for=("vectors", "table", "image"),
+    stacks=True,
+    learns_features=False,
+    pools_features=True,
+)
+class Linear(nn.Module):
+    """The head alone."""
+
     def __init__(self, shape: Sequence[int], _: Initialiser) -> None:
         super().__init__()
         self.width = math.prod(shape)
@@ -53,122 +140,215 @@ class Flat(nn.Module):
         return x.flatten(2)
 
 
-class Hidden(nn.Module):
+@model("mlp", "vectors", Training(fast_bias=True), stacks=True)
+class MLP(nn.Module):
+    """One hidden layer."""
+
+    width = 128
+
     def __init__(self, shape: Sequence[int], init: Initialiser) -> None:
         super().__init__()
-        size, self.width = math.prod(shape), MLP_WIDTH
-        self.weight, self.bias = init(self.width, size, fan_in=size), init(self.width, 1, fan_in=size)
+        size = math.prod(shape)
+        self.weight = init(self.width, size, fan_in=size)
+        self.bias = init(self.width, 1, fan_in=size)
 
     def forward(self, x: Tensor) -> Tensor:
         return affine(self.weight, self.bias, x.flatten(2)).relu_().mT
 
 
+@model(
+    "bag",
+    "words",
+    Training(optimizer="adamw", weight_decay=0.1, fast_bias=True, batch_size=256, min_steps=500),
+    default_for=("text", "codes"),
+    stacks=True,
+    pools_features=True,
+)
 class Bag(nn.Module):
     """The sum of a learned embedding per word or code."""
 
+    width = 64
+
     def __init__(self, shape: Sequence[int], init: Initialiser) -> None:
         super().__init__()
-        self.width, self.runs, self.words = BAG_WIDTH, len(init.seeds), shape[0]
-        self.table = init(self.words, self.width, fan_in=10_000)  # small, so that rare words add little noise
+        self.runs, self.words = len(init.seeds), shape[0]
+        self.table = init(self.words, self.width, fan_in=10_000)  # small, as rare words add noise
 
     def forward(self, texts: Ragged) -> Tensor:
+        ids, lengths = texts
         if not self.training:  # every run reads the same texts
-            texts = Ragged(np.tile(texts.ids, self.runs), np.tile(texts.lengths, self.runs))
-        rows, table = self._rows(texts), self.table.detach().view(-1, self.width)
-        sums = _sum_bags(table, rows, texts.lengths)
+            ids, lengths = np.tile(ids, self.runs), np.tile(lengths, self.runs)
+        words_per_run = lengths.reshape(self.runs, -1).sum(axis=1)
+        rows = ids + np.repeat(np.arange(self.runs) * self.words, words_per_run)
+        table = self.table.detach().view(-1, self.width)
+        sums = _sum_bags(table, rows, lengths)
 
-        def transposed(gradient: Tensor) -> None:
-            """A word's gradient is the sum over the texts that hold it: a bag again, and far faster than autograd's way."""
-            pairs = np.sort(rows << 32 | np.repeat(np.arange(len(texts.lengths)), texts.lengths))
-            self.table.grad = _sum_bags(gradient, pairs & 0xFFFFFFFF, np.bincount(rows, minlength=len(table))).view_as(self.table)
+        def backward(gradient: Tensor) -> None:
+            """A word's gradient is a sum over the texts that hold it. That is a bag again, and far
+            faster than autograd's way."""
+            word_then_text = np.sort(rows << 32 | np.repeat(np.arange(len(lengths)), lengths))
+            uses = np.bincount(rows, minlength=len(table))
+            by_word = _sum_bags(gradient, word_then_text & 0xFFFFFFFF, uses)
+            self.table.grad = by_word.view_as(self.table)
 
         if self.training:
-            sums.requires_grad_().register_hook(transposed)
+            sums.requires_grad_().register_hook(backward)
         return sums.view(self.runs, -1, self.width)
-
-    def _rows(self, texts: Ragged) -> Array:
-        return texts.ids + np.repeat(np.arange(self.runs) * self.words, texts.lengths.reshape(self.runs, -1).sum(axis=1))
 
 
 def _sum_bags(values: Tensor, rows: Array, lengths: Array) -> Tensor:
-    return F.embedding_bag(send(rows, values.device), values, send(starts(lengths), values.device), mode="sum")
+    ids, offsets = send(rows, values.device), send(starts(lengths), values.device)
+    return F.embedding_bag(ids, values, offsets, mode="sum")
+
+
+@model(
+    "cnn",
+    "images",
+    Training(learning_rate=1e-3, batch_size=32, epochs=2, evaluations=4, image_size=32),
+    default_for=("pixels",),
+    stacks=True,
+    convolutional=True,
+)
+class SmallCNN(nn.Module):
+    """Wild-Time's Yearbook network: four blocks and a spatial mean."""
+
+    width = 32
+
+    def __init__(self, shape: Sequence[int], init: Initialiser) -> None:
+        super().__init__()
+        self.runs = len(init.seeds)
+        channels = shape[-1], self.width, self.width, self.width
+        self.blocks = nn.Sequential(*(ConvBlock(count, self.width, init) for count in channels))
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.expand(self.runs, *images.shape[1:])
+        runs_as_channels = images.permute(1, 2, 3, 0, 4).flatten(3).permute(0, 3, 1, 2)
+        features = self.blocks(runs_as_channels).float().mean((2, 3))
+        return features.unflatten(1, (self.runs, -1)).transpose(0, 1)
 
 
 class ConvBlock(nn.Module):
-    """Convolution, batch norm, ReLU and max pooling. Runs are the groups of one grouped convolution."""
+    """Convolution, batch norm, ReLU and max pooling. The runs are the convolution's groups."""
 
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, channels: int, init: Initialiser) -> None:
+    def __init__(self, channels: int, width: int, init: Initialiser) -> None:
         super().__init__()
-        shape = len(init.seeds), CNN_WIDTH
-        self.weight = init(CNN_WIDTH, 3, 3, channels, fan_in=9 * channels)  # no bias: batch norm would cancel it
+        shape = len(init.seeds), width
+        self.weight = init(width, 3, 3, channels, fan_in=9 * channels)  # the norm cancels a bias
         self.scale, self.shift = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
         weight, runs = self.weight.flatten(0, 1).permute(0, 3, 1, 2), len(self.weight)
-        mean, variance, scale, shift = (part.view(-1) for part in (self.mean, self.variance, self.scale, self.shift))
+        norm = [part.view(-1) for part in (self.mean, self.variance, self.scale, self.shift)]
+        mean, variance, scale, shift = norm
+        pools = min(x.shape[2:]) > 1
         if self.training:
-            x = F.batch_norm(F.conv2d(x, weight, padding=1, groups=runs), mean, variance, scale, shift, training=True)
-            return (F.max_pool2d(x, 2) if min(x.shape[2:]) > 1 else x).relu()
-        # The same function, faster: the norm is folded into the weights, and pooling records no indices.
+            x = F.conv2d(x, weight, padding=1, groups=runs)
+            x = F.batch_norm(x, mean, variance, scale, shift, training=True)
+            return (F.max_pool2d(x, 2) if pools else x).relu()
+        # The same function, faster: the norm joins the weights, and pooling records no indices.
         factor = scale * (variance + 1e-5).rsqrt()
-        x = F.conv2d(x, weight * factor[:, None, None, None], shift - mean * factor, padding=1, groups=runs)
-        if min(x.shape[2:]) > 1:
+        weight = weight * factor[:, None, None, None]
+        x = F.conv2d(x, weight, shift - mean * factor, padding=1, groups=runs)
+        if pools:
             x = torch.maximum(x[:, :, :-1:2], x[:, :, 1::2])
             x = torch.maximum(x[..., :-1:2], x[..., 1::2])
         return x.relu_()
 
 
-class SmallCNN(nn.Module):
-    """Wild-Time's Yearbook network: four blocks and a spatial mean."""
-
-    def __init__(self, shape: Sequence[int], init: Initialiser) -> None:
-        super().__init__()
-        self.width, self.runs = CNN_WIDTH, len(init.seeds)
-        self.blocks = nn.Sequential(*(ConvBlock(channels, init) for channels in (shape[-1], *[CNN_WIDTH] * 3)))
-
-    def forward(self, images: Tensor) -> Tensor:
-        side_by_side = images.expand(self.runs, *images.shape[1:]).permute(1, 2, 3, 0, 4).flatten(3).permute(0, 3, 1, 2)
-        return self.blocks(side_by_side).float().mean((2, 3)).unflatten(1, (self.runs, -1)).transpose(0, 1)
+FINE_TUNING = Training(optimizer="adamw", clip=1.0, batch_size=32, min_steps=200, averaging=False)
+ON_IMAGES = FINE_TUNING | Training(learning_rate=1e-4)
 
 
-BODIES = {"linear": Flat, "mlp": Hidden, "bag": Bag, "cnn": SmallCNN}
+@model("vision", "images", ON_IMAGES, pretrained=True)
+@model("densenet121", "images", ON_IMAGES | Training(encoder="densenet121"), pretrained=True)
+@model("resnet50", "images", ON_IMAGES | Training(encoder="resnet50"), pretrained=True)
+def image_encoder(settings: Settings) -> nn.Module:
+    return encoders.load(settings, text=False)
+
+
+@model("bert", "tokens", FINE_TUNING | Training(learning_rate=5e-5), pretrained=True)
+def text_encoder(settings: Settings) -> nn.Module:
+    return encoders.load(settings, text=True)
 
 
 class Stack(nn.Module):
-    """A fine-tuned backbone is a stack of one run."""
+    """The body and the head of some runs. `class_shares` is (runs, classes)."""
 
-    def __init__(self, settings: Settings, shape: Sequence[int], classes: int, seeds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: Settings,
+        shape: Sequence[int],
+        seeds: Sequence[int],
+        class_shares: Array,
+    ) -> None:
         super().__init__()
-        init, self.pretrained = Initialiser(seeds), settings.model in FINE_TUNED
-        self.body: Any = (
-            encoders.load(settings, text=settings.model == "bert") if self.pretrained else BODIES[settings.model](shape, init)
+        self.architecture, init = architecture, Initialiser(seeds)
+        heavy = architecture.pretrained or architecture.convolutional
+        self.precision = settings.precision if heavy else "fp32"
+        if architecture.stacks:
+            self.body: Any = architecture.body(shape, init)
+        elif architecture.pretrained:
+            self.body = architecture.body(settings)
+        else:
+            torch.manual_seed(seeds[0])
+            self.body = architecture.body((shape[-1], *shape[:-1]))  # channels first
+        width = (
+            self.body.width
+            if architecture.stacks or architecture.pretrained
+            else self._width(shape)
         )
-        width: Any = self.body.width
-        self.weight, self.bias = init(classes, width, fan_in=width), init(classes, 1, fan_in=width)
-        if settings.fast_bias and settings.model == "linear":  # random weights would linger in directions with no gradient
-            self.weight.detach().zero_()
-        self.autocast = settings.precision == "bf16" and (self.pretrained or settings.model == "cnn")
 
-    def start_at_prior(self, class_shares: Array) -> None:
-        """An unlearned bias acts like balanced classes, and would win early checkpoints a worst-group score."""
-        log_shares = torch.from_numpy(np.log(class_shares + 1e-6)).to(self.bias)
+        classes = class_shares.shape[1]
+        self.weight, self.bias = init(classes, width, fan_in=width), init(classes, 1, fan_in=width)
+        if not architecture.learns_features:  # random weights would linger where no gradient comes
+            self.weight.detach().zero_()
+        # The head starts as the best constant prediction, not as if the classes were balanced.
+        log_shares = torch.from_numpy(np.log(class_shares + 1e-6)).float()
         self.bias.detach().add_((log_shares - log_shares.mean(1, keepdim=True))[..., None])
 
     def features(self, x: Any) -> Tensor:
-        if not (self.autocast and hardware.has_bf16(self.weight.device)):  # emulated, it is many times slower than fp32
-            return self.body.forward(x)
-        with torch.autocast(self.weight.device.type, torch.bfloat16):
-            return self.body(x)
+        """(runs, examples, width)."""
+        device = self.weight.device
+        if not hardware.uses_bf16(self.precision, device):
+            return self._through_body(x, device)
+        with torch.autocast(device.type, torch.bfloat16):
+            return self._through_body(x, device)
 
     def logits(self, features: Tensor) -> Tensor:
+        """(runs, classes, examples)."""
         return affine(self.weight, self.bias, features)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Views of all weights and statistics, each with the run axis first."""
-        state = self.state_dict()
-        return {name: value[None] if self.pretrained and name.startswith("body.") else value for name, value in state.items()}
+        """Views of all weights and statistics, each with the runs along its first axis."""
+        lacks_axis = () if self.architecture.stacks else "body."
+        return {
+            name: value[None] if name.startswith(lacks_axis) else value
+            for name, value in self.state_dict().items()
+        }
+
+    def made_up_batch(self, shape: Sequence[int]) -> Any:
+        """A few fixed examples of the kind that the body reads."""
+        rng = np.random.default_rng(0)
+        if self.architecture.reads == "words":
+            return Ragged(rng.integers(shape[0], size=12), np.full(4, 3))
+        return torch.from_numpy(rng.standard_normal((1, 4, *shape), np.float32))
+
+    def _through_body(self, x: Any, device: torch.device) -> Tensor:
+        if self.architecture.stacks or self.architecture.pretrained:
+            return self.body.forward(x)  # calling the module would cost more than a small one does
+        if isinstance(x, Ragged):
+            features = self.body(send(x.ids, device).long(), send(starts(x.lengths), device))
+        else:
+            features = self.body(x[0].movedim(-1, 1))
+        return features.flatten(1).float()[None]
+
+    @torch.no_grad()
+    def _width(self, shape: Sequence[int]) -> int:
+        self.body.eval()
+        return self._through_body(self.made_up_batch(shape), hardware.CPU).shape[2]

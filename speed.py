@@ -20,12 +20,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import cli
-from methods import CRITERIA, method
+from common import cli
+from methods import CRITERIA, variant
 
 PAIRED = ("selective_sampling", "selective_mixup")
-STUDY = [method("erm"), method("mixup"), method("resampling")]  # 19 methods, as one command can name them
-STUDY += [method(name, criterion=criterion) for name in PAIRED for criterion in CRITERIA if criterion != "any"]
+STUDY = [
+    variant("erm"),
+    variant("mixup"),
+    variant("resampling"),
+]  # 19 methods, as one command can name them
+STUDY += [
+    variant(name, criterion=criterion)
+    for name in PAIRED
+    for criterion in CRITERIA
+    if criterion != "any"
+]
 
 
 class Workload(NamedTuple):
@@ -53,18 +62,25 @@ WORKLOADS = {
     "bert_tiny": Workload("bert", 10_000, (22_000,), 110, 64, "adam", 300, 2, 2, FEW),
     "resnet50_features": Workload("features", 768, (3, 224, 224), 2, 0, "", 0, 0, 4),
     "text_features": Workload("features", 60_000, (22_000,), 2, 0, "", 0, 0, 2),
-    "whole_command": Workload("linear", 4795, (2048,), 2, 16, "sgd", 3000, 9, 10, held_out=(1199, 5794)),
+    "whole_command": Workload(
+        "linear", 4795, (2048,), 2, 16, "sgd", 3000, 9, 10, held_out=(1199, 5794)
+    ),
 }
 
 
 def generate(load: Workload) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-    """Inputs, labels, domains and splits. A text is a row of word numbers, as long as a paper's title, padded with 0."""
+    """Inputs, labels, domains and splits.
+
+    A text is a row of word numbers, as long as a paper's title, padded with 0.
+    """
     rng, split = np.random.default_rng(0), np.repeat([0, 1, 2], [load.rows, *load.held_out])
     y = rng.integers(load.classes, size=len(split))
     domain = (y + (rng.random(len(y)) < 0.2)) % 2
     if len(load.shape) == 3 or load.model == "linear":
         return rng.standard_normal((len(y), *load.shape), np.float32), y, domain, split
-    lengths = rng.lognormal(2.4 if load.model != "bag" else 2.2, 0.42, len(y)).clip(2, 24 if load.model == "bag" else 60)
+    lengths = rng.lognormal(2.4 if load.model != "bag" else 2.2, 0.42, len(y)).clip(
+        2, 24 if load.model == "bag" else 60
+    )
     words = rng.integers(1, load.shape[0] + 1, (len(y), int(lengths.max())))
     return words * (np.arange(words.shape[1]) < lengths[:, None]), y, domain, split
 
@@ -74,9 +90,11 @@ def texts(words: np.ndarray, load: Workload) -> list[str]:
     if load.model != "bag":
         from transformers import AutoTokenizer
 
-        from plain_pytorch import BERT_TINY
+        from benchmark.plain_pytorch import BERT_TINY
 
-        whole_words = sorted(word for word in AutoTokenizer.from_pretrained(BERT_TINY).vocab if word.isalpha())
+        whole_words = sorted(
+            word for word in AutoTokenizer.from_pretrained(BERT_TINY).vocab if word.isalpha()
+        )
         vocabulary = [whole_words[number % len(whole_words)] for number in range(len(vocabulary))]
     return [" ".join(vocabulary[word] for word in row if word) for row in words]
 
@@ -85,7 +103,7 @@ def plain(load: Workload, threads: int) -> tuple[float, float]:
     """Seconds per step of a sweep and of one ERM run; for features, per row."""
     import torch
 
-    import plain_pytorch
+    from benchmark import plain_pytorch
 
     torch.set_num_threads(threads)
     x, *rest = generate(load)
@@ -96,7 +114,10 @@ def plain(load: Workload, threads: int) -> tuple[float, float]:
         x = [[101, *row[row > 0].tolist(), 102] for row in x]
     data, steps = plain_pytorch.tensors(x, *rest), load.steps // 5
     rows = [STUDY[0], *STUDY[load.methods]]  # the first warms up
-    seconds = [plain_pytorch.train(load.model, data, row, 0, steps, load.batch, load.optimizer) / steps for row in rows]
+    seconds = [
+        plain_pytorch.train(load.model, data, row, 0, steps, load.batch, load.optimizer) / steps
+        for row in rows
+    ]
     return float(np.mean(seconds[1:])), seconds[1]
 
 
@@ -104,49 +125,59 @@ def product(load: Workload, folder: Path, precision: str) -> tuple[float, float]
     """The same for all that train.py does once the data is in memory, down to the saved files."""
     import pandas as pd
 
-    import hardware
+    import models
     import train
-    from preprocess import Preprocessor
-    from schema import assemble
-    from settings import Run
-    from sweep import run_grid
+    from common.dataset import assemble
+    from common.options import Running, Training
+    from common.settings import Run
+    from training import plan, sweep
 
     x, y, domain, split = generate(load)
     kind = "text" if x.dtype.kind == "i" else "vectors" if x.ndim == 2 else "pixels"
     raw = pd.DataFrame({"text": texts(x, load)}) if kind == "text" else x
-    flags = f"--model {load.model} --steps {load.steps} --eval-every {load.steps} --batch-size {load.batch}"
-    flags += f" --optimizer {load.optimizer} --method erm"
+    wishes = Training(load.model, steps=load.steps, eval_every=load.steps, precision=precision)
+    wishes |= Training(batch_size=load.batch, optimizer=load.optimizer)
     if load.model == "features":
-        flags = f"--method erm --encoder {'bert-tiny' if kind == 'text' else 'resnet50'}"
-    args = train.make_parser().parse_args([*flags.split(), "--device", "cpu", "--precision", precision])
-    settings, _, device = train.plan(assemble(raw, kind, y, domain, split), args)
+        wishes = Training(
+            encoder="bert-tiny" if kind == "text" else "resnet50", precision=precision
+        )
+
+    def job(name: str, rows: Any = slice(None)) -> Any:
+        dataset = assemble(raw[rows], kind, y[rows], domain[rows], split[rows])
+        running = Running(folder / name, folder / name, device="cpu")
+        with contextlib.redirect_stdout(io.StringIO()):
+            return plan.job(dataset, models.choose(dataset, wishes), wishes, running)[0]
 
     def timed(runs: list[Run], name: str) -> float:
-        dataset, start = assemble(raw.copy(), kind, y, domain, split), time.perf_counter()
-        run_grid(dataset, settings, runs, folder / name, folder, device)
+        planned, start = job(name), time.perf_counter()
+        sweep.run(train.train, planned, runs)
         return (time.perf_counter() - start) / (len(runs) * load.steps)
 
     if load.model == "features":
-        hardware.configure()
-        for rows in (raw[:16], raw):  # the first loads the libraries, as plain PyTorch has before its clock starts
+        for planned in job("warm-up", slice(None, None, 40)), job("all"):
             start = time.perf_counter()
-            Preprocessor(settings, {"kind": kind}, device, len(rows))(rows)
+            assert planned.inputs
         return ((time.perf_counter() - start) / len(raw),) * 2
     with contextlib.redirect_stdout(io.StringIO()):
         single = [timed([Run(STUDY[0], 1e-3, 0)], name) for name in ("warm-up", "single")][1]
-        return timed([Run(row, 1e-3, seed) for seed in range(load.seeds) for row in STUDY[load.methods]], "sweep"), single
+        return timed(
+            [Run(row, 1e-3, seed) for seed in range(load.seeds) for row in STUDY[load.methods]],
+            "sweep",
+        ), single
 
 
 def plain_study(load: Workload, threads: int, file: Path) -> None:
     import torch
 
-    import plain_pytorch
+    from benchmark import plain_pytorch
 
     torch.set_num_threads(threads)
     data = plain_pytorch.tensors(**np.load(file))
     for seed in range(load.seeds):
         for row in STUDY:
-            plain_pytorch.train(load.model, data, row, seed, load.steps, load.batch, load.optimizer, evaluations=10)
+            plain_pytorch.train(
+                load.model, data, row, seed, load.steps, load.batch, load.optimizer, evaluations=10
+            )
 
 
 def whole_command(load: Workload, folder: Path) -> tuple[float, float]:
@@ -163,10 +194,13 @@ def whole_command(load: Workload, folder: Path) -> tuple[float, float]:
         "--device",
         "cpu",
     ]
-    command += f"--steps {load.steps} --batch-size {load.batch} --optimizer {load.optimizer} --lr 1e-3".split()
+    command += f"--steps {load.steps} --batch-size {load.batch} --lr 1e-3".split()
+    command += ["--optimizer", load.optimizer]
     command += ["--method", "erm", "mixup", "resampling", *PAIRED, "--criterion", "all"]
     start = time.perf_counter()
-    subprocess.run([*command, "--seed", *map(str, range(load.seeds))], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [*command, "--seed", *map(str, range(load.seeds))], check=True, stdout=subprocess.DEVNULL
+    )
     ours, plain_seconds = time.perf_counter() - start, []
     for threads in (1, 2):
         start = time.perf_counter()
@@ -176,7 +210,7 @@ def whole_command(load: Workload, folder: Path) -> tuple[float, float]:
 
 
 def default_precision() -> str:
-    import hardware
+    from common import hardware
 
     return "bf16" if hardware.has_bf16(hardware.pick_device("cpu")) else "fp32"
 
@@ -188,8 +222,17 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("workloads", nargs="*", type=cli.choice("workload", WORKLOADS)["type"], help=", ".join(WORKLOADS))
-    parser.add_argument("--precision", **cli.choice("--precision", ["fp32", "bf16"]), help="the product's; default: as train.py")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        type=cli.choice("workload", WORKLOADS)["type"],
+        help=", ".join(WORKLOADS),
+    )
+    parser.add_argument(
+        "--precision",
+        **cli.choice("--precision", ["fp32", "bf16"]),
+        help="the product's; default: as train.py",
+    )
     args = parser.parse_args()
     precision = args.precision or in_fresh_process(default_precision)
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -201,7 +244,9 @@ def main() -> None:
                 theirs, ours = whole_command(load, Path(folder))
                 line = f"plain {theirs:.1f} s, train.py {ours:.1f} s"
             else:
-                theirs, their_single = np.min([in_fresh_process(plain, load, threads) for threads in (1, 2)], axis=0)
+                theirs, their_single = np.min(
+                    [in_fresh_process(plain, load, threads) for threads in (1, 2)], axis=0
+                )
                 ours, single = in_fresh_process(product, load, Path(folder), precision)
                 line = f"plain {theirs * 1e6:,.0f} us, product {ours * 1e6:,.1f} us " + (
                     f"a step; one run alone {their_single / single:.1f}x" if load.steps else "a row"

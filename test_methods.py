@@ -4,19 +4,36 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from methods import CRITERIA, Chance, GroupIndex, Sampler, SelectiveBatches, bin_finder, cutmix_masks, method, mixup
+from methods import (
+    CRITERIA,
+    Criterion,
+    Group,
+    GroupIndex,
+    Sampler,
+    SelectiveBatches,
+    Streams,
+    bin_finder,
+    cutmix_masks,
+    mixup,
+    variant,
+)
 
 WATERBIRDS = [[3498, 184], [56, 1057]]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 tables = (
     st.integers(1, 5)
-    .flatmap(lambda domains: st.lists(st.lists(st.integers(0, 4), min_size=domains, max_size=domains), min_size=1, max_size=5))
+    .flatmap(
+        lambda domains: st.lists(
+            st.lists(st.integers(0, 4), min_size=domains, max_size=domains), min_size=1, max_size=5
+        )
+    )
     .filter(np.any)
 )
 
@@ -39,7 +56,7 @@ def eligible(index, criterion):
 
 
 def drawn_shares(sampler, steps=4000):
-    rows = sampler.draw(Chance(0, 0, steps, 64)).ravel()
+    rows = sampler.draw(Streams(0, 0, steps, 64)).ravel()
     return np.bincount(sampler.index.group[rows], minlength=len(sampler.index.sizes)) / len(rows)
 
 
@@ -49,7 +66,7 @@ def test_partners_are_exactly_the_eligible_rows_each_equally_likely(counts, crit
     index = index_of(counts)
     for anchor, allowed in enumerate(eligible(index, criterion)):
         quantiles = (np.arange(max(allowed.sum(), 1)) + 0.5) / max(allowed.sum(), 1)
-        partners = index.partners(np.full(len(quantiles), anchor), quantiles, criterion)
+        partners = index.pairing(criterion).draw(np.full(len(quantiles), anchor), quantiles)
         assert sorted(partners) == (np.flatnonzero(allowed).tolist() or [anchor])
 
 
@@ -57,17 +74,24 @@ def test_partners_are_exactly_the_eligible_rows_each_equally_likely(counts, crit
 @given(tables, st.sampled_from(list(CRITERIA)), st.sampled_from([None, "class", "domain", "group"]))
 def test_drawn_pairs_and_exact_shares_match_enumeration(counts, criterion, resample):
     index = index_of(counts)
-    sampler = Sampler(index, method("selective_mixup", criterion=criterion, resample=resample))
+    sampler = Sampler(index, variant("selective_mixup", criterion=criterion, resample=resample))
     allowed = eligible(index, criterion)
     alone = ~allowed.any(axis=1)
     allowed[alone, alone] = True
-    anchors, partners = sampler.draw(Chance(1, 0, 8, 16))
+    anchors, partners = sampler.draw(Streams(1, 0, 8, 16))
     assert allowed[anchors, partners].all()
 
-    key = {None: np.arange(index.rows), "class": index.labels, "domain": index.domains, "group": index.group}[resample]
+    key = {
+        None: np.arange(index.rows),
+        "class": index.labels,
+        "domain": index.domains,
+        "group": index.group,
+    }[resample]
     anchor_chance = 1 / np.bincount(key)[key] / len(set(key))
     partner_chance = anchor_chance @ (allowed / allowed.sum(axis=1, keepdims=True))
-    assert sampler.shares == pytest.approx(np.bincount(index.group, (anchor_chance + partner_chance) / 2))
+    assert sampler.shares == pytest.approx(
+        np.bincount(index.group, (anchor_chance + partner_chance) / 2)
+    )
     assert sampler.unpaired_share == pytest.approx(anchor_chance[alone].sum())
 
 
@@ -75,7 +99,10 @@ def test_drawn_pairs_and_exact_shares_match_enumeration(counts, criterion, resam
 @pytest.mark.parametrize(
     "criterion, expected",
     [
-        *((name, [0.7295, 0.0384, 0.0117, 0.2204]) for name in ("any", "same_class", "same_domain", "same_class_same_domain")),
+        *(
+            (name, [0.7295, 0.0384, 0.0117, 0.2204])
+            for name in ("any", "same_class", "same_domain", "same_class_same_domain")
+        ),
         ("diff_domain", [0.4921, 0.0741, 0.0079, 0.4259]),
         ("diff_class", [0.4750, 0.0250, 0.0252, 0.4748]),
         ("diff_class_diff_domain", [0.4750, 0.0250, 0.0250, 0.4750]),
@@ -84,7 +111,7 @@ def test_drawn_pairs_and_exact_shares_match_enumeration(counts, criterion, resam
     ],
 )
 def test_waterbirds_shares(name, criterion, expected):
-    sampler = Sampler(index_of(WATERBIRDS), method(name, criterion=criterion))
+    sampler = Sampler(index_of(WATERBIRDS), variant(name, criterion=criterion))
     assert sampler.shares == pytest.approx(expected, abs=6e-5)
     assert drawn_shares(sampler) == pytest.approx(expected, abs=0.004)
 
@@ -92,11 +119,11 @@ def test_waterbirds_shares(name, criterion, expected):
 @pytest.mark.parametrize(
     "row, aim, expected",
     [
-        (method("resampling"), None, [0.25] * 4),
-        (method("lisa", resample="group"), None, [0.25] * 4),
-        (method("subsampling"), None, [0.25] * 4),
-        (method("resampling", resample="test"), [0, 1], [0, 0, 56 / 1113, 1057 / 1113]),
-        (method("fish"), None, [3498 / 7108, 184 / 2482, 56 / 7108, 1057 / 2482]),
+        (variant("resampling"), None, [0.25] * 4),
+        (variant("lisa", resample="group"), None, [0.25] * 4),
+        (variant("subsampling"), None, [0.25] * 4),
+        (variant("resampling", resample="test"), [0, 1], [0, 0, 56 / 1113, 1057 / 1113]),
+        (variant("fish"), None, [3498 / 7108, 184 / 2482, 56 / 7108, 1057 / 2482]),
     ],
 )
 def test_anchor_rules(row, aim, expected):
@@ -105,41 +132,83 @@ def test_anchor_rules(row, aim, expected):
     assert drawn_shares(sampler, 20_000) == pytest.approx(expected, abs=0.012)
 
 
+RULES = {
+    "next domain": lambda anchor, partner: partner.domain == anchor.domain + 1,
+    "either differs": lambda a, b: (a.label != b.label) | (a.domain != b.domain),
+    "class 0": lambda anchor, partner: partner.label == 0,
+    "aligned": lambda anchor, partner: partner.domain == anchor.label,
+}
+
+
+@seeded
+@given(tables, st.sampled_from(list(RULES)))
+def test_any_test_on_groups_draws_exactly_the_rows_that_pass(counts, name):
+    index = index_of(counts)
+    rows = Group(index.labels, index.domains, None, None)
+    anchors = Group(index.labels[:, None], index.domains[:, None], None, None)
+    allowed = np.broadcast_to(RULES[name](anchors, rows), (index.rows, index.rows)).copy()
+    alone = ~allowed.any(axis=1)
+    allowed[alone, alone] = True
+    with mock.patch.dict(CRITERIA, rule=Criterion(RULES[name], on_groups=True)):
+        pairing = index.pairing("rule")
+    for anchor, row in enumerate(allowed):
+        quantiles = (np.arange(row.sum()) + 0.5) / row.sum()
+        assert sorted(pairing.draw(np.full(row.sum(), anchor), quantiles)) == list(
+            np.flatnonzero(row)
+        )
+    chance = (allowed / allowed.sum(axis=1, keepdims=True)).mean(axis=0)
+    assert pairing.partner_shares(index.sizes / index.rows) == pytest.approx(
+        np.bincount(index.group, chance)
+    )
+
+
 def test_subsampling_uses_a_fixed_subset_per_seed():
-    sampler = Sampler(index_of(WATERBIRDS), method("subsampling"))
-    first, later, other = (set(sampler.draw(Chance(seed, block, 200, 64)).ravel()) for seed, block in ((0, 0), (0, 1), (1, 0)))
+    sampler = Sampler(index_of(WATERBIRDS), variant("subsampling"))
+    first, later, other = (
+        set(sampler.draw(Streams(seed, block, 200, 64)).ravel())
+        for seed, block in ((0, 0), (0, 1), (1, 0))
+    )
     assert len(first) == 4 * 56 and first == later != other
 
 
 def test_theorem_3_1_reference_values():
-    sampler = Sampler(index_of([[700], [200], [100]]), method("selective_sampling", criterion="diff_class"))
+    sampler = Sampler(
+        index_of([[700], [200], [100]]), variant("selective_sampling", criterion="diff_class")
+    )
     assert sampler.partner_shares == pytest.approx([0.2528, 0.4889, 0.2583], abs=1e-4)
     binary = index_of([[782], [218]])
-    assert Sampler(binary, method("selective_mixup", criterion="diff_class")).shares[0] == pytest.approx(0.5)
-    assert Sampler(binary, method("mixup", resample="class")).shares[0] == pytest.approx(0.641)
+    assert Sampler(binary, variant("selective_mixup", criterion="diff_class")).shares[
+        0
+    ] == pytest.approx(0.5)
+    assert Sampler(binary, variant("mixup", resample="class")).shares[0] == pytest.approx(0.641)
 
 
 @seeded
 @given(st.lists(st.integers(1, 500), min_size=2, max_size=9))
 def test_theorem_3_1_different_class_pairs_never_lower_the_entropy(sizes):
     before = np.array(sizes) / sum(sizes)
-    after = Sampler(index_of([[size] for size in sizes]), method("selective_sampling", criterion="diff_class")).shares
+    after = Sampler(
+        index_of([[size] for size in sizes]), variant("selective_sampling", criterion="diff_class")
+    ).shares
     assert -after @ np.log(after) >= -before @ np.log(before) - 1e-12
 
 
 def test_sampling_keeps_half_of_the_very_pairs_that_mixup_mixes():
     index = index_of(WATERBIRDS)
-    pairs = Sampler(index, method("selective_mixup")).draw(Chance(3, 0, 50, 32))
-    (kept,) = Sampler(index, method("selective_sampling")).draw(Chance(3, 0, 50, 32))
-    assert (pairs[0] == Sampler(index, method("erm")).draw(Chance(3, 0, 50, 32))[0]).all()
+    pairs = Sampler(index, variant("selective_mixup")).draw(Streams(3, 0, 50, 32))
+    (kept,) = Sampler(index, variant("selective_sampling")).draw(Streams(3, 0, 50, 32))
+    assert (pairs[0] == Sampler(index, variant("erm")).draw(Streams(3, 0, 50, 32))[0]).all()
     assert kept.shape == (50, 32)
     for step in range(50):
-        assert (np.bincount(kept[step], minlength=4795) <= np.bincount(pairs[:, step].ravel(), minlength=4795)).all()
+        assert (
+            np.bincount(kept[step], minlength=4795)
+            <= np.bincount(pairs[:, step].ravel(), minlength=4795)
+        ).all()
 
 
 def test_lisa_tosses_one_coin_per_batch():
     index = index_of(WATERBIRDS)
-    anchors, partners = Sampler(index, method("lisa", p_sel=0.3)).draw(Chance(0, 0, 3000, 8))
+    anchors, partners = Sampler(index, variant("lisa", p_sel=0.3)).draw(Streams(0, 0, 3000, 8))
     same_class = index.labels[anchors] == index.labels[partners]
     assert (same_class == same_class[:, :1]).all()
     assert (same_class != (index.domains[anchors] == index.domains[partners])).all()
@@ -149,15 +218,15 @@ def test_lisa_tosses_one_coin_per_batch():
 def test_batches_for_domain_objectives_hold_few_domains():
     index = index_of(np.full((2, 200), 5))
     for name, most in (("irm", 4), ("fish", 1)):
-        (rows,) = Sampler(index, method(name)).draw(Chance(0, 0, 100, 32))
+        (rows,) = Sampler(index, variant(name)).draw(Streams(0, 0, 100, 32))
         assert max(len(set(batch)) for batch in index.domains[rows]) == most
 
 
 def test_rxrx1_sized_index_needs_no_table_of_group_pairs():
     index = index_of(np.ones((1139, 33), int))
     for criterion in ("same_class_diff_domain", "diff_class_diff_domain"):
-        sampler = Sampler(index, method("selective_mixup", criterion=criterion, resample="group"))
-        anchors, partners = sampler.draw(Chance(0, 0, 100, 72))
+        sampler = Sampler(index, variant("selective_mixup", criterion=criterion, resample="group"))
+        anchors, partners = sampler.draw(Streams(0, 0, 100, 72))
         assert (index.domains[anchors] != index.domains[partners]).all()
         assert sampler.shares == pytest.approx(np.full(37_587, 1 / 37_587))
 
@@ -173,22 +242,34 @@ def test_bin_finder_is_searchsorted(edges):
 @pytest.mark.parametrize(
     "row, spread, marginal",
     [
-        (method("erm"), 2 * 0.05 * 0.9, True),
-        (method("mixup"), 2 * 0.05 * 0.9, True),
-        (method("selective_mixup", criterion="same_class_diff_domain"), 0.05 / 0.6, False),
-        (method("selective_mixup", criterion="diff_class_same_domain"), 0.25 / 0.6, False),
+        (variant("erm"), 2 * 0.05 * 0.9, True),
+        (variant("mixup"), 2 * 0.05 * 0.9, True),
+        (variant("selective_mixup", criterion="same_class_diff_domain"), 0.05 / 0.6, False),
+        (variant("selective_mixup", criterion="diff_class_same_domain"), 0.25 / 0.6, False),
     ],
 )
 def test_least_squares_on_drawn_pairs_has_the_slopes_of_lisas_appendix_b(row, spread, marginal):
     index = index_of([[900_000, 100_000], [100_000, 900_000]])
-    class_gap, domain_gap, root = np.array([1.5, 0.5, 0]), np.array([1, -1, 2.0]), np.array([[1, 0.3, 0], [0, 1, 0.2], [0, 0, 1]])
+    class_gap, domain_gap, root = (
+        np.array([1.5, 0.5, 0]),
+        np.array([1, -1, 2.0]),
+        np.array([[1, 0.3, 0], [0, 1, 0.2], [0, 0, 1]]),
+    )
     noise = np.random.default_rng(0).standard_normal((index.rows, 3)) @ root
-    data = np.column_stack([noise + np.outer(index.labels, class_gap) + np.outer(index.domains, domain_gap), index.labels])
-    chance = Chance(0, 0, 1, index.rows)
+    data = np.column_stack(
+        [
+            noise + np.outer(index.labels, class_gap) + np.outer(index.domains, domain_gap),
+            index.labels,
+        ]
+    )
+    chance = Streams(0, 0, 1, index.rows)
     rows = Sampler(index, row).draw(chance)[:, 0]
     covariance = np.cov(mixup(data[rows[0]], data[rows[-1]], chance.lambdas(2.0).T).T)
     fitted = np.linalg.solve(covariance[:3, :3], covariance[:3, 3])
-    exact = np.linalg.solve(root.T @ root + spread * np.outer(domain_gap, domain_gap), class_gap + marginal * 0.8 * domain_gap)
+    exact = np.linalg.solve(
+        root.T @ root + spread * np.outer(domain_gap, domain_gap),
+        class_gap + marginal * 0.8 * domain_gap,
+    )
     assert fitted @ exact / np.linalg.norm(fitted) / np.linalg.norm(exact) > 0.9999
 
 
@@ -209,7 +290,9 @@ def test_cutmix_pastes_one_whole_box():
 
 def test_batch_sampler_gives_new_pairs_each_epoch_and_refuses_the_impossible():
     labels, domains = np.array(["cat", "dog"] * 20), ["in", "in", "out", "out"] * 10
-    batches = SelectiveBatches(labels, domains, "selective_mixup", batch_size=8, criterion="diff_class")
+    batches = SelectiveBatches(
+        labels, domains, "selective_mixup", batch_size=8, criterion="diff_class"
+    )
     first, second = list(batches), list(batches)
     assert len(first) == 5 and first != second
     assert all((labels[batch[:8]] != labels[batch[8:]]).all() for batch in first)
@@ -222,4 +305,8 @@ def test_readme_example_learns_with_methods_py_alone(tmp_path):
     example = (repo / "README.md").read_text().split("```python\n")[1].split("```")[0]
     shutil.copy(repo / "methods.py", tmp_path)
     check = "assert (model(x).argmax(1) == y)[y != domain].float().mean() > 0.85"
-    subprocess.run([sys.executable, "-c", f"import torch; torch.manual_seed(0)\n{example}\n{check}"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import torch; torch.manual_seed(0)\n{example}\n{check}"],
+        cwd=tmp_path,
+        check=True,
+    )

@@ -14,7 +14,7 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def scratch_folder_and_no_downloads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for entry in data.DATASETS.values():
+    for entry in filter(None, (one.files for one in data.DATASETS.values())):
         for name in list(entry.urls):
             monkeypatch.delitem(entry.urls, name)
 
@@ -39,9 +39,18 @@ def toy_bert(tmp_path):
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "blue", "and", "so"]
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    BertModel(BertConfig(vocab_size=len(words), initializer_range=0.3, **sizes)).save_pretrained(tmp_path / "toy")
-    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(tmp_path / "toy")
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    BertModel(BertConfig(vocab_size=len(words), initializer_range=0.3, **sizes)).save_pretrained(
+        tmp_path / "toy"
+    )
+    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(
+        tmp_path / "toy"
+    )
     return tmp_path / "toy"
 
 

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,9 +11,14 @@ from PIL import Image
 
 import data
 import predict
-import records
 import train
-from cli import Refusal
+from common import flags as flag_values
+from common import results as result_files
+from common.errors import Refusal
+from common.options import Running
+from inputs.prepare import Prepared
+from models import MODELS, Stack
+from training.job import Job
 
 REPO = Path(__file__).parent.parent
 COLOURS = ["red", "green", "blue"]
@@ -33,8 +39,34 @@ def command(script, flags):
 
 
 def load(flags):
-    args = train.make_parser().parse_args(shlex.split(flags))
-    return data.load(args.dataset[0], args, args.shift[0])
+    return data.load(options(flags).sources[0])
+
+
+def options(flags):
+    return flag_values.options_of(vars(train.make_parser().parse_args(shlex.split(flags))))
+
+
+def copy_of_repo(folder):
+    """Its source and what packaging needs."""
+    Path(folder).mkdir()
+    for pattern in ("*.py", "*.sh", "*.toml", "*.txt", "*.md"):
+        for file in REPO.glob(pattern):
+            shutil.copy(file, folder)
+    for package in REPO.glob("*/__init__.py"):
+        shutil.copytree(package.parent, Path(folder, package.parent.name))
+    return Path(folder)
+
+
+def job_for(dataset, settings, inputs, device):
+    return Job(
+        dataset, MODELS[settings.model], settings, device, Running(), ready=Prepared(inputs, {})
+    )
+
+
+def stack_for(settings, shape, seeds, class_shares=(0.5, 0.5)):
+    return Stack(
+        MODELS[settings.model], settings, shape, seeds, np.tile(class_shares, (len(seeds), 1))
+    )
 
 
 def refused(flags, message):
@@ -44,15 +76,21 @@ def refused(flags, message):
 
 
 def scores(record):
-    return records.scores(record, record["chosen"])
+    return result_files.scores(record, record["chosen"])
 
 
 def by_label(results, score="test_worst"):
-    return pd.DataFrame(map(records.summary, results)).groupby("label")[score].mean()
+    return (
+        pd.DataFrame([result_files.summary(one, Path()) for one in results])
+        .groupby("label")[score]
+        .mean()
+    )
 
 
 def predictions(record, file, flags=""):
-    predict.main([f"results/{record['run']}.json", str(file), "--output", "predicted.csv", *flags.split()])
+    predict.main(
+        [f"results/{record['run']}.json", str(file), "--output", "predicted.csv", *flags.split()]
+    )
     return pd.read_csv("predicted.csv", dtype={"label": str}, keep_default_na=False)
 
 
@@ -73,7 +111,12 @@ def people(rows=400):
     age, plan = rng.integers(18, 80, rows), rng.choice(["None", "NA", "gold"], rows)
     income = np.where(rng.random(rows) < 0.1, np.nan, rng.normal(2000, 900, rows).round(2))
     left = age / 10 + 3 * (plan == "None") + rng.normal(size=rows) > 6
-    columns = {"age": age, "monthly income": income, "plan": plan, "city": rng.choice(["Zürich", "Oslo, N"], rows)}
+    columns = {
+        "age": age,
+        "monthly income": income,
+        "plan": plan,
+        "city": rng.choice(["Zürich", "Oslo, N"], rows),
+    }
     return pd.DataFrame(columns | {"left": np.where(left, "yes", "no")})
 
 

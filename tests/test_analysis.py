@@ -11,15 +11,12 @@ from helpers import load, people, read_results, run
 from scipy import stats
 
 import analysis
-import diagnostics
-import figures
-import published
-import records
-import report
-import theory
-from comparisons import Comparison
-from inputs import Vectors
-from metrics import Scorer
+from common import results as result_files
+from common.metrics import Scorer
+from inputs.tensors import Vectors
+from reporting import figures, published, report, theory
+from reporting.comparisons import Comparison
+from training import diagnostics
 
 PAIRED = "--dataset gaussian --method erm selective_sampling selective_mixup --steps 200 --lr 0.002"
 
@@ -36,18 +33,29 @@ def analyse(flags=""):
 
 def rewrite(record):
     record.pop("checksum")
-    Path(f"results/{record['run']}.json").write_text(records.dumps(record))
+    result_files.write(Path("results"), record)
 
 
 def test_attribution_is_the_paired_t_interval(no_figures, capsys):
     run(PAIRED + " --seed 0 1 2 3")
     run(PAIRED + " --seed 4 --method erm")
     text = analyse()
-    runs, (row,) = pd.read_csv("results/report/runs.csv"), pd.read_csv("results/report/attribution.csv").to_dict("records")
-    assert list(runs)[:13] == "dataset model method criterion resample seed lr step val id test_average test_worst run".split()
+    runs, (row,) = (
+        pd.read_csv("results/report/runs.csv"),
+        pd.read_csv("results/report/attribution.csv").to_dict("records"),
+    )
+    assert list(runs)[
+        :13
+    ] == "dataset model method criterion resample seed lr step val id test_average".split() + [
+        "test_worst",
+        "run",
+    ]
     assert all(Path(path).exists() for path in runs.run)
     worst = runs.pivot(index="seed", columns="method", values="test_worst").dropna()
-    for effect, a, b in (("total", "selective_mixup", "erm"), ("resampling", "selective_sampling", "erm")):
+    for effect, a, b in (
+        ("total", "selective_mixup", "erm"),
+        ("resampling", "selective_sampling", "erm"),
+    ):
         interval = stats.ttest_rel(worst[a], worst[b]).confidence_interval()
         assert [row[f"{effect}_low"], row[f"{effect}_high"]] == pytest.approx(list(interval))
     assert row["total"] == pytest.approx(row["resampling"] + row["mixing"])
@@ -56,10 +64,17 @@ def test_attribution_is_the_paired_t_interval(no_figures, capsys):
 
 
 def test_choices_use_validation_scores_and_never_a_method_that_saw_test_data():
-    results = run("--dataset gaussian --method erm resampling label_shift --resample group test --lr 0.1 0.01 --steps 2")
+    results = run(
+        "--dataset gaussian --method erm resampling label_shift --resample group test --lr 0.1 "
+        "0.01 --steps 2"
+    )
     for record in results:
         cheats = record["method"]["resample"] == "test" or record["method"]["correction"]
-        val = 0.9 if cheats else {None: 0.5, "group": 0.7}[record["method"]["resample"]] - record["lr"]
+        val = (
+            0.9
+            if cheats
+            else {None: 0.5, "group": 0.7}[record["method"]["resample"]] - record["lr"]
+        )
         record["chosen"]["val"]["worst"], record["chosen"]["test"]["worst"] = val, 1 - val
     comparison = Comparison(results)
     assert comparison.recommended == "resampling by group"
@@ -88,7 +103,10 @@ def test_damage_divergence_and_constant_predictors_are_named(no_figures):
     rewrite(constant)
     text = analyse()
     assert f"{first.name} is damaged" in text and f"{second.name} is damaged" in text
-    assert "mixup (lr 1e+38) diverged: seed 0" in text and "predicts one class for every test row: seed 2" in text
+    assert (
+        "mixup (lr 1e+38) diverged: seed 0" in text
+        and "predicts one class for every test row: seed 2" in text
+    )
     assert len(pd.read_csv("results/report/runs.csv")) == 8
     assert len(run(PAIRED + " --seed 0 1 2")) == 10 and "damaged" not in analyse()
 
@@ -97,14 +115,23 @@ def test_every_figure_is_drawn_and_names_stay_text():
     frame = people()
     frame["left"] = frame.left.map({"yes": "=1+1", "no": r"$\frac{$ | _a_"})
     frame.to_csv("t.csv", index=False)
-    run("--dataset t.csv --name =cost$_{ --label left --domain city --method study --steps 20 --seed 0 1")
+    run(
+        "--dataset t.csv --name =cost$_{ --label left --domain city --method study --steps 20 "
+        "--seed 0 1"
+    )
     text = analyse()
     (folder,) = Path("results/report").glob("cost*")
     for plot in figures.FIGURES:
         assert (folder / f"{plot.__name__}.pdf").read_bytes().startswith(b"%PDF")
-        assert f"{folder.name}/{plot.__name__}.png" in text and (folder / f"{plot.__name__}.png").exists()
+        assert (
+            f"{folder.name}/{plot.__name__}.png" in text
+            and (folder / f"{plot.__name__}.png").exists()
+        )
     assert r"| \$\\frac{\$ \| \_a\_ |" in text
-    assert r"\$\textbackslash{}frac\{\$ \textbar{} \_a\_" in (folder / "sampled_classes.tex").read_text()
+    assert (
+        r"\$\textbackslash{}frac\{\$ \textbar{} \_a\_"
+        in (folder / "sampled_classes.tex").read_text()
+    )
     assert "'=1+1" in pd.read_csv(folder / "sampled_classes.csv")
     assert set(pd.read_csv("results/report/runs.csv").dataset) == {"'=cost$_{"}
 
@@ -142,7 +169,11 @@ def test_published_figures_need_the_official_data_and_the_same_model():
 
 def test_preview_gives_exact_shares_and_trains_nothing(capsys):
     analysis.main("--preview --dataset gaussian".split())
-    line = next(line for line in capsys.readouterr().out.splitlines() if "sampling diff_class_same_domain" in line)
+    line = next(
+        line
+        for line in capsys.readouterr().out.splitlines()
+        if "sampling diff_class_same_domain" in line
+    )
     assert line.split()[2:6] == ["0.3706", "0.1294", "0.3706", "0.1294"] and line.endswith("helps")
     assert Path("results/preview/gaussian.png").exists() and not read_results()
 
@@ -159,21 +190,35 @@ def test_preview_gives_exact_shares_and_trains_nothing(capsys):
 def test_preview_warns_of_harm_and_marks_the_oracle(flags, verdict, capsys):
     analysis.main(f"--preview --dataset {flags}".split())
     printed = capsys.readouterr().out
-    assert next(line for line in printed.splitlines() if line.startswith("resampling by class")).endswith(verdict)
+    assert next(
+        line for line in printed.splitlines() if line.startswith("resampling by class")
+    ).endswith(verdict)
     assert ("oracle" in printed) == flags.endswith("test")
 
 
 def test_theory_matches_its_simulation():
-    assert theory.partner_classes(np.array([0.7, 0.2, 0.1]), "classes") == pytest.approx([0.15, 0.4, 0.45])
+    assert theory.partner_classes(np.array([0.7, 0.2, 0.1]), "classes") == pytest.approx(
+        [0.15, 0.4, 0.45]
+    )
     analysis.main(["--theory"])
     errors = pd.read_csv("results/report/theory/lisa_theorems.csv")
     assert errors["largest gap (points)"].max() < 1.5
-    assert errors[errors.method.str.startswith("LISA")].iloc[:, 2].max() < errors[errors.method == "ERM"].iloc[:, 2].min()
+    assert (
+        errors[errors.method.str.startswith("LISA")].iloc[:, 2].max()
+        < errors[errors.method == "ERM"].iloc[:, 2].min()
+    )
 
 
 def test_invariance_is_the_mean_pairwise_kl():
-    hidden = np.random.default_rng(0).normal(size=(3, 50, 4)) * [[[1]], [[1.5]], [[1]]] + [[[0]], [[1]], [[-1]]]
-    fits = [torch.distributions.Normal(group.mean(0), group.std(0)) for group in torch.from_numpy(hidden)]
+    hidden = np.random.default_rng(0).normal(size=(3, 50, 4)) * [[[1]], [[1.5]], [[1]]] + [
+        [[0]],
+        [[1]],
+        [[-1]],
+    ]
+    fits = [
+        torch.distributions.Normal(group.mean(0), group.std(0))
+        for group in torch.from_numpy(hidden)
+    ]
     expected = np.mean([torch.distributions.kl_divergence(a, b).mean() for a in fits for b in fits])
     assert diagnostics.invariance(hidden, np.zeros(3, int)) == pytest.approx(expected, rel=0.01)
 
@@ -181,9 +226,19 @@ def test_invariance_is_the_mean_pairwise_kl():
 def test_input_distance_is_that_of_drawing_an_epoch(monkeypatch):
     monkeypatch.setattr(diagnostics, "PROBE_ROWS", 10_000)
     dataset = load("--dataset cdigits")
-    x, index, test = dataset.inputs.reshape(-1, 192).astype(np.float32), dataset.index, Scorer(dataset, 2)
-    found = diagnostics.InputDistance(Vectors(x, torch.device("cpu")), index, test)(np.full(4, 0.25))
-    distances = torch.cdist(torch.from_numpy(x[test.span]), torch.from_numpy(x[: index.rows])).numpy()
-    epochs = np.random.default_rng(0).choice(index.rows, (40, index.rows), p=0.25 / index.sizes[index.group])
+    x, index, test = (
+        dataset.inputs.reshape(-1, 192).astype(np.float32),
+        dataset.index,
+        Scorer(dataset, 2),
+    )
+    found = diagnostics.InputDistance(Vectors(x, torch.device("cpu")), index, test)(
+        np.full(4, 0.25)
+    )
+    distances = torch.cdist(
+        torch.from_numpy(x[test.span]), torch.from_numpy(x[: index.rows])
+    ).numpy()
+    epochs = np.random.default_rng(0).choice(
+        index.rows, (40, index.rows), p=0.25 / index.sizes[index.group]
+    )
     nearest = np.mean([distances[:, rows].min(axis=1) for rows in epochs], axis=0)
     assert found == pytest.approx([nearest[rows].mean() for rows in test.domain_rows[1:]], rel=0.01)

@@ -1,0 +1,162 @@
+"""A model's inputs, served by row number: vectors, images or tokens.
+
+`take` gets rows as (runs, examples); one run's rows may stand for all runs of a stack.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.hardware import CPU, send
+from inputs.image_files import ImageFiles
+from methods import Array, starts
+
+
+class Ragged(NamedTuple):
+    """The token ids of several texts end to end, and each text's length."""
+
+    ids: Array
+    lengths: Array
+
+
+class Vectors:
+    def __init__(self, values: Array, device: torch.device) -> None:
+        self.values, self.rows_device = torch.from_numpy(values).to(device), device
+        self.shape = values.shape[1:]
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.values.index_select(0, rows.view(-1)).view(*rows.shape, -1)
+
+    def take_mixed(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each example is the sum of two consecutive rows, with `weights` (runs, examples, 2)."""
+        pairs, shares = rows.view(-1, 2), weights.view(-1, 2)
+        mixed = F.embedding_bag(pairs, self.values, mode="sum", per_sample_weights=shares)
+        return mixed.view(*weights.shape[:2], -1)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.values[None, start:stop]
+
+    def sketch(self, rows: Array) -> Tensor:
+        """Vectors whose distances stand for the distances between these inputs."""
+        return self.values[rows].cpu()
+
+
+class Images:
+    """Channels come last, which is what the convolutions run fastest on.
+
+    No `mean` standardises each image.
+    """
+
+    def __init__(
+        self,
+        pixels: Array | ImageFiles,
+        mean: list[float] | None,
+        std: list[float] | None,
+        device: torch.device,
+        thumbnails: Images | None = None,
+    ) -> None:
+        self.streamed = isinstance(pixels, ImageFiles | np.memmap)
+        self.pixels = pixels if self.streamed else torch.as_tensor(pixels).to(device)
+        self.shape, self.device, self.rows_device = (
+            pixels.shape[1:],
+            device,
+            CPU if self.streamed else device,
+        )
+        self.thumbnails = thumbnails
+        # Expanded to an image's size, because broadcasting over three channels is slow.
+        self.mean, self.std = (
+            None
+            if values is None
+            else torch.tensor(values, device=device).expand(self.shape).contiguous()
+            for values in (mean, std)
+        )
+
+    def take(self, rows: Tensor) -> Tensor:
+        if isinstance(self.pixels, Tensor):
+            images = self.pixels.index_select(0, rows.flatten()).float()
+        else:
+            images = send(self.pixels[rows.flatten().numpy()], self.device).float()
+        mean, std = self.mean, self.std
+        if mean is None or std is None:
+            std, mean = torch.std_mean(images, (1, 2), keepdim=True)
+            std = torch.where(std > 0, std, 1)
+        return images.sub_(mean).div_(std).unflatten(0, rows.shape)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.take(torch.arange(start, stop, device=self.rows_device)[None])
+
+    def sketch(self, rows: Array) -> Tensor:
+        source = self.thumbnails or self
+        chunks = (
+            source.take(chunk[None])[0]
+            for chunk in torch.as_tensor(rows).to(source.rows_device).split(64)
+        )
+        return torch.cat(
+            [
+                F.adaptive_avg_pool2d(x.movedim(3, 1), min(16, x.shape[1])).flatten(1).cpu()
+                for x in chunks
+            ]
+        )
+
+
+def augment(images: Tensor, kind: str, draws: Tensor) -> Tensor:
+    """Shifts each image by up to a 14th of its size, or turns and mirrors it.
+
+    `draws` has three uniforms an image.
+    """
+    height, width, channels = images.shape[-3:]
+    first, second, third = draws[..., None, None].unbind(2)
+    y, x = (
+        torch.arange(height, device=images.device)[:, None],
+        torch.arange(width, device=images.device),
+    )
+    if kind == "shift":
+        reach = max(1, height // 14)
+        y = (y + (first * (2 * reach + 1)).long() - reach).clamp(0, height - 1)
+        x = (x + (second * (2 * reach + 1)).long() - reach).clamp(0, width - 1)
+    else:
+        y, x = (
+            torch.where(first < 0.5, y, height - 1 - y),
+            torch.where(second < 0.5, x, width - 1 - x),
+        )
+        if height == width:
+            y, x = torch.where(third < 0.5, y, x), torch.where(third < 0.5, x, y)
+    source = (y * width + x).flatten(2)[..., None].expand(-1, -1, -1, channels)
+    return images.flatten(2, 3).gather(2, source).view(images.shape)
+
+
+class Tokens:
+    rows_device = CPU
+
+    def __init__(self, texts: Ragged, vocabulary_size: int = 0) -> None:
+        self.texts, self.first = texts, starts(texts.lengths)
+        self.shape = (vocabulary_size,)
+
+    def take(self, rows: Tensor) -> Ragged:
+        chosen = rows.flatten().numpy()
+        lengths = self.texts.lengths[chosen]
+        positions = np.repeat(self.first[chosen] - starts(lengths), lengths) + np.arange(
+            lengths.sum()
+        )
+        return Ragged(self.texts.ids[positions], lengths)
+
+    def span(self, start: int, stop: int) -> Ragged:
+        lengths = self.texts.lengths[start:stop]
+        return Ragged(
+            self.texts.ids[self.first[start] : self.first[start] + lengths.sum()], lengths
+        )
+
+    def sketch(self, rows: Array) -> Tensor:
+        ids, lengths = self.take(torch.as_tensor(rows))
+        counts = np.bincount(
+            np.repeat(np.arange(len(rows)), lengths) * 512 + ids % 512, minlength=512 * len(rows)
+        )
+        return F.normalize(torch.from_numpy(counts).float().view(-1, 512))
+
+
+Inputs = Vectors | Images | Tokens

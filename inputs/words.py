@@ -1,0 +1,37 @@
+"""Texts and codes as bags of words."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from common.errors import Refusal
+from inputs.tensors import Ragged, Tokens
+
+MAX_VOCABULARY = 30_000
+SEPARATORS = {"text": r"[^\pL\pN\pM]+", "codes": r"[\s,;|]+"}
+
+
+def split(raw: pd.DataFrame, kind: str) -> pa.Array:
+    """A list of lower-case words per row."""
+    texts = [pa.array(column.tolist(), pa.large_string()) for _, column in raw.items()]
+    joined = pc.binary_join_element_wise(*texts, pa.scalar(" ", pa.large_string()))
+    return pc.split_pattern_regex(pc.utf8_lower(joined), SEPARATORS[kind])
+
+
+def vocabulary(rows: pa.Array, columns: list[str]) -> list[str]:
+    """The commonest words. A large vocabulary leaves out those seen once or twice."""
+    counts = rows.flatten().to_pandas().value_counts(sort=False).drop("", errors="ignore")
+    counts = counts[counts >= (3 if len(counts) > 5000 else 1)]
+    if counts.empty:
+        raise Refusal(f"{', '.join(columns)} holds nothing to learn from in the training rows")
+    return counts.sort_values(ascending=False, kind="stable").index[:MAX_VOCABULARY].tolist()
+
+
+def to_tokens(rows: pa.Array, known: list[str]) -> Tokens:
+    ids = pc.index_in(rows.flatten(), pa.array(known, pa.large_string())).fill_null(-1).to_numpy()
+    owners = pc.list_parent_indices(rows).to_numpy()
+    lengths = np.bincount(owners[ids >= 0], minlength=len(rows))
+    return Tokens(Ragged(ids[ids >= 0], lengths), len(known))

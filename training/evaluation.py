@@ -1,0 +1,86 @@
+"""A stack's outputs and scores on held-out rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.dataset import Dataset
+from common.metrics import Scorer, Scores
+from common.splits import VAL
+from inputs.tensors import Images, Inputs
+from methods import Array
+from models import Stack
+
+
+def rows_per_pass(model: Stack, inputs: Inputs) -> int:
+    """Few enough to stay in the CPU's cache."""
+    runs, classes, width = model.weight.shape
+    if isinstance(inputs, Images):
+        rows = max(4, 50_000 // (runs * inputs.shape[0] * inputs.shape[1]))
+    elif model.architecture.pretrained:  # a text encoder cuts its own passes
+        rows = 4096
+    else:
+        per_row = max(classes, width if model.architecture.learns_features else 4)
+        rows = max(256, 200_000 // (runs * per_row))
+    return rows if model.weight.is_cpu else 16 * rows
+
+
+@torch.no_grad()
+def features_of(model: Stack, inputs: Inputs, rows: slice) -> Iterator[Tensor]:
+    model.eval()
+    size = rows_per_pass(model, inputs)
+    for start in range(rows.start, rows.stop, size):
+        yield model.features(inputs.span(start, min(start + size, rows.stop)))
+
+
+@torch.no_grad()
+def logits_of(model: Stack, inputs: Inputs, rows: slice) -> Array:
+    """(runs, classes, rows)."""
+    chunks = [model.logits(features) for features in features_of(model, inputs, rows)]
+    return torch.cat(chunks, dim=2).cpu().numpy()
+
+
+@torch.no_grad()
+def score(model: Stack, inputs: Inputs, scorer: Scorer) -> list[Scores | None]:
+    """Each run's scores, or None if its outputs are not finite."""
+    runs, classes, _ = model.weight.shape
+    outputs, zero_if_finite = [], torch.zeros(runs, device=model.weight.device)
+    rank = torch.arange(classes, 0.0, -1, device=model.weight.device)[:, None]
+    for features in features_of(model, inputs, scorer.span):
+        logits = model.logits(features)
+        highest = logits.amax(1, keepdim=True)
+        zero_if_finite += (highest * 0).sum((1, 2))
+        if scorer.scoring.metric == "auroc":
+            outputs.append(logits.log_softmax(1))  # ranks as probabilities do, with fewer ties
+        else:  # this is argmax, which is slow off the last axis
+            outputs.append(classes - logits.eq_(highest).mul_(rank).amax(1))
+    scores = scorer(torch.cat(outputs, dim=-1).nan_to_num_().cpu().numpy())
+    finite = zero_if_finite.isfinite().tolist()
+    return [run if sound else None for run, sound in zip(scores, finite, strict=True)]
+
+
+def validation_fit(model: Stack, inputs: Inputs, dataset: Dataset) -> list[Scores | None]:
+    """Each run's mean log-likelihood, in place of its scores.
+
+    Groups weigh as they do in training, so that this measures the fit and not the shift.
+    """
+    rows, cells = dataset.rows(VAL), dataset.cells
+    labels = dataset.y[rows]
+    weights = (labels < dataset.trained_classes).astype(float)
+    if not dataset.held_out(VAL):
+        in_training = _occurrences(cells[: dataset.index.rows], cells[rows])
+        weights *= in_training / _occurrences(cells[rows], cells[rows]) + 1e-9
+    log_chances = torch.from_numpy(logits_of(model, inputs, rows)).log_softmax(1).numpy()
+    of_label = log_chances[:, labels.clip(max=dataset.trained_classes - 1), np.arange(len(labels))]
+    fits = (of_label @ weights / weights.sum()).tolist()
+    return [{"worst": fit, "rows": fit} if np.isfinite(fit) else None for fit in fits]
+
+
+def _occurrences(values: Array, wanted: Array) -> Array:
+    """How often each of `wanted` occurs among `values`."""
+    ordered = np.sort(values)
+    return np.searchsorted(ordered, wanted, "right") - np.searchsorted(ordered, wanted, "left")

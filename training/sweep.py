@@ -1,0 +1,233 @@
+"""Runs a comparison: skips what is finished, packs the rest into stacks, and shares them out."""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from tqdm import tqdm
+
+from common import files, hardware, parallel, results
+from common.errors import Refusal
+from common.settings import Run
+from inputs.tensors import Images
+from models import Stack
+from training import rates
+from training.checkpoints import resume_file
+from training.job import Job
+from training.outputs import Writer
+from training.rates import Train
+
+SAVE_ALL_BYTES = 250e6  # if a grid's models need more, only the first seed's are kept by default
+CACHE_BYTES, LARGEST_STACK, WORKER_BYTES = 12 << 20, 48, 300 << 20
+Summaries = list[dict[str, Any]]
+
+
+def probed_rate(train: Train, job: Job) -> float:
+    """Probed once per comparison, so that shards and later commands agree on it."""
+    path = results.state_file(job.running.results, job.comparison, f"rate for {job.model_code}")
+    if not path.exists():
+        trial = {
+            "train": train,
+            "job": job,
+            "inputs": job.inputs,
+        }  # bad inputs leave nothing behind
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                files.write(path, str(_probe_apart(trial)))
+    try:
+        return float(path.read_text())
+    except ValueError as error:
+        raise Refusal(f"{path} is damaged; delete it to probe the learning rate again") from error
+
+
+def _probe_apart(trial: dict[str, Any]) -> float:
+    if not _needs_worker(trial["job"]):
+        return rates.probe(trial["train"], trial["job"])
+    with parallel.in_processes(1, **trial) as pool:
+        return pool.submit(_probe).result()
+
+
+def _probe() -> float:
+    hardware.configure()
+    return rates.probe(parallel.shared["train"], parallel.shared["job"])
+
+
+def _needs_worker(job: Job) -> bool:
+    """Beside a GPU autograd starts threads, after which this process could never fork."""
+    return job.device.type == "cpu" and torch.cuda.is_available()
+
+
+def run(train: Train, job: Job, runs: list[Run]) -> Summaries:
+    """Trains this shard's unfinished runs. Returns a row of runs.csv for each run of the shard."""
+    folder, save, (part, parts) = job.running.results, job.running.save, job.running.shard
+    by_seed = sorted(runs, key=lambda run: run.seed)
+    mine = by_seed[len(runs) * part // parts : len(runs) * (part + 1) // parts]
+    must_keep = {
+        "all": set(mine),
+        "auto": {run for run in mine if run.seed == runs[0].seed},
+        "none": set(),
+    }[save]
+
+    summaries, todo, code = [], [], dict[str, str]()
+    for one in mine:
+        identity = job.identity(one)
+        code |= identity["code"]
+        record = _finished(job, identity["run"], needs_model=one in must_keep)
+        if record:
+            summaries.append(results.summary(record, folder))
+        else:
+            todo.append(one)
+    print(f"{len(mine)} runs: {len(summaries)} finished, {len(todo)} to train", flush=True)
+
+    if todo:
+        size = _size_of_run(job)
+        fits = save == "auto" and len(runs) * size.model <= SAVE_ALL_BYTES
+        worker = Worker(train, job, Writer(job, set(mine) if fits else must_keep))
+        _note_code(job, code)
+        summaries += _train_all(worker, todo, size.working, len(mine))
+    else:
+        _note_code(job, code)
+    return summaries
+
+
+def _finished(job: Job, name: str, needs_model: bool) -> results.Record | None:
+    try:
+        record = results.read(job.running.results / f"{name}.json")
+    except Refusal:  # absent or damaged
+        return None
+    lacks_model = record["chosen"] and not results.weights_file(job.running.results, name).exists()
+    return None if needs_model and lacks_model else record
+
+
+def _note_code(job: Job, code: dict[str, str]) -> None:
+    """Tells the report which version of each piece of code is the current one."""
+    for piece, version in code.items():
+        path = results.state_file(job.running.results, job.comparison, piece)
+        if not path.exists() or path.read_text() != version:
+            files.write(path, version)
+
+
+@dataclass(frozen=True)
+class Bytes:
+    model: int
+    working: int  # roughly what one run touches in a step
+
+
+def _size_of_run(job: Job) -> Bytes:
+    architecture, shape, classes = job.architecture, job.inputs.shape, job.dataset.trained_classes
+    model = Stack(architecture, job.settings, shape, [0], np.ones((1, classes)))
+    model_bytes = sum(value.nbytes for value in model.tensors().values())
+    width = model.weight.shape[2]
+    per_example = 4 * (3 * width + 2 * classes)  # a mixed example is two rows and their sum
+    if isinstance(job.inputs, Images):
+        per_pixel = (
+            4000 if architecture.pretrained else 600 if architecture.reads == "images" else 30
+        )
+        per_example += per_pixel * math.prod(shape[:2])
+    elif architecture.pretrained:  # two texts of 100 tokens, at about 70 bytes a unit and layer
+        per_example += 2 * 100 * 70 * width * model.body.network.config.num_hidden_layers
+    elif architecture.reads == "vectors" and architecture.learns_features:
+        per_example += 4 * math.prod(shape)
+    return Bytes(model_bytes, 6 * model_bytes + job.settings.batch_size * per_example)
+
+
+def pack(runs: list[Run], size: int, workers: int) -> list[list[Run]]:
+    """Equal stacks of runs that can train together. Runs of one seed stay side by side."""
+    alike: dict[tuple[Any, ...], list[Run]] = {}
+    for one in runs:
+        method = one.method
+        loss = method.objective, method.penalty, method.adjust
+        alike.setdefault((one.lr, method.mix, method.alpha, loss, method.correction), []).append(
+            one
+        )
+    size = min(size, math.ceil(len(runs) / workers))
+    stacks = [
+        [members[position] for position in positions]
+        for members in alike.values()
+        for positions in np.array_split(np.arange(len(members)), math.ceil(len(members) / size))
+    ]
+    return sorted(stacks, key=_effort, reverse=True)  # short ones last, so workers end together
+
+
+def _effort(stack: list[Run]) -> float:
+    return len(stack) * (1.5 if stack[0].method.mix else 1)
+
+
+@dataclass(frozen=True)
+class Worker:
+    train: Train
+    job: Job
+    write: Writer
+
+    def __call__(self, runs: list[Run], progress: Callable[[int], Any]) -> Summaries:
+        try:
+            summaries = self.write(runs, self.train(self.job, runs, progress))
+        except torch.OutOfMemoryError as error:
+            raise Refusal("the device ran out of memory; try a smaller --batch-size") from error
+        if path := resume_file(self.job, runs):
+            path.unlink(missing_ok=True)
+        gc.collect()  # it seldom runs by itself, and a cycle may hold a whole model
+        return summaries
+
+
+def _train_all(worker: Worker, todo: list[Run], run_bytes: int, grid_size: int) -> Summaries:
+    job = worker.job
+    architecture, on_cpu, memory = (
+        job.architecture,
+        job.device.type == "cpu",
+        hardware.free_memory(job.device),
+    )
+    workers = 1
+    if on_cpu:
+        affordable = max(1, memory // (run_bytes + WORKER_BYTES))
+        workers = min(job.running.workers or parallel.cores(), affordable)
+    budget = min(CACHE_BYTES if on_cpu else 256 * CACHE_BYTES, memory // (2 * workers))
+    size = min(max(budget // run_bytes, 1), LARGEST_STACK)
+    if not architecture.stacks or (architecture.convolutional and on_cpu):
+        size = 1  # grouped convolutions are slow on a CPU
+    stacks = pack(todo, size, workers)
+    threads = 1
+    if architecture.pretrained:  # by the whole grid, not by what is left: a rerun must round alike
+        threads = max(1, parallel.cores() // min(workers, grid_size))
+    workers = min(workers, len(stacks))
+
+    gc.freeze()  # or each worker's collector would walk, and so copy, all of torch's objects
+    total = len(todo) * job.settings.steps
+    with tqdm(
+        total=total, desc="training", unit="step", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        if on_cpu and (workers > 1 or threads > 1 or _needs_worker(job)):
+            return _in_processes(worker, stacks, workers, threads, bar)
+        return [summary for stack in stacks for summary in worker(stack, bar.update)]
+
+
+def _in_processes(
+    worker: Worker, stacks: list[list[Run]], workers: int, threads: int, bar: tqdm
+) -> Summaries:
+    steps_done, summaries = parallel.CONTEXT.RawArray("q", len(stacks)), []
+    with parallel.in_processes(workers, worker=worker, steps_done=steps_done) as pool:
+        pending = {pool.submit(_work, slot, stack, threads) for slot, stack in enumerate(stacks)}
+        while pending:
+            finished, pending = wait(pending, timeout=0.5, return_when=FIRST_EXCEPTION)
+            summaries += [summary for future in finished for summary in future.result()]
+            bar.update(sum(steps_done) - bar.n)
+    return summaries
+
+
+def _work(slot: int, runs: list[Run], threads: int) -> Summaries:
+    steps_done = parallel.shared["steps_done"]
+
+    def progress(steps: int) -> None:
+        steps_done[slot] += steps
+
+    hardware.configure(threads)
+    return parallel.shared["worker"](runs, progress)
