@@ -16,6 +16,7 @@ import pandas as pd
 
 from common.dataset import OVER_DOMAINS, Dataset, Scoring, assemble, keep_fraction, rarest_set
 from common.errors import Refusal, unknown
+from common.files import keep_digests_in
 from common.options import Defaults, MethodDefaults, Source, Training, flag, given
 from common.splits import ID, TEST, TRAIN, UNUSED, VAL, random_split
 from inputs import formats, own_data
@@ -53,6 +54,7 @@ def dataset(files: Files | None = None, **defaults: Any) -> Callable[[Reader], R
 
 def load(source: Source) -> Dataset:
     """A named dataset, or a user's file, DataFrame or arrays."""
+    keep_digests_in(source.cache_dir / "digests")
     name = source.dataset if isinstance(source.dataset, str | Path) else None
     entry = DATASETS.get(name) if isinstance(name, str) else None
     if name is not None and not entry and not Path(name).exists():
@@ -94,6 +96,7 @@ def _read_named(name: str, entry: Entry, source: Source) -> Dataset:
 
 def folds(source: Source) -> list[Source]:
     """The source itself, or with `--test-domains each` one for each domain."""
+    keep_digests_in(source.cache_dir / "digests")
     return own_data.folds(source)
 
 
@@ -469,7 +472,9 @@ def arxiv(path: Path, source: Source) -> Dataset:
 
 
 @dataset(
-    _wild_time_files("huffpost", "1jKqbfPx69EPK_fjgU9RLuExToUg7rwIY", 63_907),
+    _wild_time_files(
+        "huffpost", "1jKqbfPx69EPK_fjgU9RLuExToUg7rwIY", 63_907, "huffpost/wild_time.*"
+    ),
     training=Training(encoder="distilbert"),
     paper=_paper("bert", "adamw", 2e-5, 0.01, 32, "manifold", steps=6000),
     methods=WILD_TIME_METHODS,

@@ -1,20 +1,25 @@
-"""Writes that a crash cannot corrupt, content hashes, and the on-disk array cache."""
+"""Writes that a crash cannot corrupt, and hashes of content."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
+from common import row_cache
 from common.errors import Refusal
+
+CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
+_digest_folder: Path | None = None
 
 
 @contextmanager
@@ -49,44 +54,56 @@ def digest(*parts: Any) -> str:
     return state.hexdigest()[:16]
 
 
+def content_key(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def keep_digests_in(folder: Path) -> None:
+    """Lets `file_digests` skip the files that it has read before."""
+    global _digest_folder
+    _digest_folder = folder.absolute()
+
+
 def file_digests(paths: Iterable[str]) -> list[str]:
     """A hash of each file's content."""
+    files = [os.path.abspath(path) for path in paths]
+
+    def read(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for some in np.split(rows, range(256, len(rows), 256)):
+            yield some, np.array([content_key(Path(files[row]).read_bytes()) for row in some], "S")
+
+    if not files:
+        return []
     try:
-        return [hashlib.sha256(Path(path).read_bytes()).hexdigest()[:24] for path in paths]
+        if _digest_folder:
+            states = [_state_key(file) for file in files]
+            with suppress(OSError, Refusal):  # the cache may be read-only or full
+                return row_cache.cached(_digest_folder, states, read).astype(str).tolist()
+        return row_cache.uncached(len(files), read).astype(str).tolist()
     except OSError as error:
         raise Refusal(f"cannot read the image {error.filename}: {error.strerror}") from error
 
 
+def _state_key(file: str) -> str:
+    """Changes whenever the content at this path may have.
+
+    Unpacking or copying can keep a file's size and modification time, but not its change time.
+    """
+    stat = os.stat(file)
+    # A second write within one tick of the file system's clock would leave no trace.
+    just_written = abs(time.time() - stat.st_ctime) < CLOCK_TICK_SECONDS
+    state = file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return content_key(os.urandom(16) if just_written else ascii(state).encode())
+
+
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """The JSON value in this file. If it is absent or damaged, `compute` gives it."""
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    value = compute()
+    write(path, json.dumps(value))
+    return value
+
+
 def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:40] or "data"
-
-
-def cached_rows(
-    folder: Path | None, key: str, rows: int, compute: Callable[[], Iterable[np.ndarray]]
-) -> np.ndarray:
-    """The chunks of `compute()` joined and memory-mapped.
-
-    Jobs that share the folder compute them once.
-    """
-    if folder is None:
-        return np.concatenate(list(compute()))
-    path = folder / f"{key}.npy"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / f"{key}.lock"):
-        try:
-            return np.load(path, mmap_mode="c")
-        except (FileNotFoundError, ValueError, EOFError):  # absent or damaged
-            pass
-        for leftover in folder.glob(f".{path.name}.*.part"):
-            leftover.unlink()
-        with atomic(path) as scratch, scratch.open("wb") as file:
-            for chunk in compute():
-                if not file.tell():
-                    header = {
-                        "descr": chunk.dtype.str,
-                        "fortran_order": False,
-                        "shape": (rows, *chunk.shape[1:]),
-                    }
-                    np.lib.format.write_array_header_1_0(file, header)
-                file.write(chunk.tobytes())
-    return np.load(path, mmap_mode="c")

@@ -59,6 +59,9 @@ def _start_worker(values: dict[str, Any]) -> None:
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
     """An ordered map that works only a little ahead, so that memory stays flat."""
+    if threads == 1:
+        yield from map(function, items)
+        return
     pending: deque[Future[Any]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         try:

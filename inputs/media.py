@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,34 +13,71 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from common import hardware, parallel
+from common import files, hardware, parallel, row_cache
 from common.errors import Refusal
-from common.files import cached_rows, digest
+from common.hardware import CPU
 from common.settings import Settings
-from inputs import encoders
-from inputs.image_files import ImageFiles
-from inputs.tensors import Images, Inputs, Tokens
+from inputs import encoders, image_encoders, text_encoders
+from inputs.image_files import Fit, ImageFiles, Resize
+from inputs.tensors import Images, Tokens
 from methods import Array
 
 IMAGENET = (
     [255 * value for value in (0.485, 0.456, 0.406)],
     [255 * value for value in (0.229, 0.224, 0.225)],
 )
+UNCHANGED = [0.0], [1.0]
 THUMBNAIL_SIZE = 32
+Computed = Iterator[tuple[Array, Array]]  # row numbers and their values, a few at a time
 
 
 @dataclass(frozen=True)
 class Media:
+    """`raw` is a table with one column of texts or paths, or an array of images."""
+
     settings: Settings
     device: torch.device
     cache_dir: Path | None = None
 
     def tokens(self, raw: pd.DataFrame) -> Tokens:
-        name, most = str(self.settings.encoder), self.settings.max_tokens or 0
-        return Tokens(encoders.tokenize(name, raw.iloc[:, 0].tolist(), most))
+        model, most = encoders.model_of(self.settings), self.settings.max_tokens or 0
+        return Tokens(text_encoders.tokenize(model, raw.iloc[:, 0].tolist(), most))
 
-    def _pixels(self, raw: Array) -> Array:
-        """With the channels last."""
+    def images(self, raw: Any, recipe: dict[str, Any], _fingerprint: str = "") -> Images:
+        """For a model that trains on pixels."""
+        settings = self.settings
+        if isinstance(raw, np.ndarray):
+            pixels = np.ascontiguousarray(self._channels_last(raw))
+        else:  # this pass also finds unreadable files before training does
+            size = THUMBNAIL_SIZE if settings.encoder else settings.image_size or 0
+            pixels = self._decoded(raw, Resize(size, settings.crop))
+        stored = Images(pixels, *self._normalisation(recipe), self.device)
+        if not settings.encoder or (isinstance(raw, np.ndarray) and not self._by_processor):
+            return stored
+        return self._full_size(raw, recipe, self.device, parallel.cores(), thumbnails=stored)
+
+    def features(self, raw: Any, recipe: dict[str, Any], _fingerprint: str = "") -> Array:
+        settings, text = self.settings, recipe["kind"] == "text"
+        # Loaded only if a row is missing from the cache.
+        load = functools.cache(lambda: encoders.load_frozen(settings, text, self.device))
+
+        def encode(rows: Array) -> Computed:
+            if text:
+                return self._encode_texts(load(), raw, rows)
+            return self._encode_images(load(), self._full_size(raw, recipe, CPU), rows)
+
+        shaping = "encoder_version", "pooling", "max_tokens", "image_size", "crop", "normalise"
+        facts = {name: getattr(settings, name) for name in shaping}
+        facts["precision"] = hardware.precision(settings.precision, self.device)
+        facts["channels"] = None if self._by_processor else recipe.get("channels")
+        name = f"{files.slug(Path(str(settings.encoder)).name)}-{files.digest(facts)}"
+        return self._rows(f"features/{name}", raw, text, encode, "encoding")
+
+    @property
+    def _by_processor(self) -> bool:
+        return self.settings.normalise == encoders.BY_PROCESSOR
+
+    def _channels_last(self, raw: Array) -> Array:
         encoder = self.settings.encoder
         if encoder and raw.shape[1] not in (1, 3):
             raise Refusal(f"a pretrained encoder takes 1 or 3 channels, not {raw.shape[1]}")
@@ -51,71 +88,97 @@ class Media:
     def _normalisation(self, recipe: dict[str, Any]) -> tuple[Any, Any]:
         if "channels" in recipe:
             return recipe["channels"]
-        return IMAGENET if self.settings.normalise == "imagenet" else (None, None)
+        return (None, None) if self.settings.normalise == "per_image" else IMAGENET
 
-    def _files(self, raw: pd.DataFrame, size: int | None = None, threads: int = 1) -> ImageFiles:
-        size = size or self.settings.image_size or 0
-        return ImageFiles(raw.iloc[:, 0].tolist(), size, self.settings.crop, threads)
-
-    def images(self, raw: Any, recipe: dict[str, Any], fingerprint: str) -> Images:
+    def _full_size(
+        self,
+        raw: Any,
+        recipe: dict[str, Any],
+        device: torch.device,
+        threads: int = 1,
+        thumbnails: Images | None = None,
+    ) -> Images:
+        """The images as the encoder reads them."""
+        settings, arrays = self.settings, isinstance(raw, np.ndarray)
+        sources = self._channels_last(raw) if arrays else raw.iloc[:, 0].tolist()
+        if self._by_processor:
+            fit = image_encoders.processor(encoders.model_of(settings), settings.image_size)
+            return Images(ImageFiles(sources, fit, threads), *UNCHANGED, device, thumbnails)
+        if not arrays:
+            sources = ImageFiles(sources, Resize(settings.image_size or 0, settings.crop), threads)
         mean, std = self._normalisation(recipe)
-        if isinstance(raw, np.ndarray):
-            return Images(np.ascontiguousarray(self._pixels(raw)), mean, std, self.device)
-        # A first pass finds unreadable files before training does. Small models need no other.
-        small = self._files(raw, THUMBNAIL_SIZE if self.settings.encoder else None)
+        return Images(sources, mean, std, device, thumbnails)
 
-        def decode() -> Iterator[Array]:
-            return _chunks("decoding", len(raw), 64, lambda a, b: small[np.arange(a, b)])
+    def _decoded(self, raw: pd.DataFrame, fit: Fit) -> Array:
+        images = ImageFiles(raw.iloc[:, 0].tolist(), fit)
 
-        key = digest(fingerprint, small.size, small.crop)
-        thumbnails = Images(
-            cached_rows(self.cache_dir, key, len(raw), decode), mean, std, self.device
-        )
-        if not self.settings.encoder:
-            return thumbnails
-        return Images(
-            self._files(raw, threads=parallel.cores()), mean, std, self.device, thumbnails
-        )
+        def decode(rows: Array) -> Computed:
+            chunks = _chunks(rows, 64)
+            decoded = parallel.in_threads(images.__getitem__, chunks, parallel.cores())
+            return zip(chunks, decoded, strict=True)
 
-    def features(self, raw: Any, recipe: dict[str, Any], fingerprint: str) -> Array:
-        settings, text = self.settings, recipe["kind"] == "text"
-        if encoders.version(str(settings.encoder)) != settings.encoder_version:
-            raise Refusal(f"the encoder {settings.encoder} has changed since this run was trained")
+        name = f"pixels/{fit.shape[0]}-{self.settings.crop}"
+        return self._rows(name, raw, False, decode, "decoding")
 
-        def encode() -> Iterator[Array]:
-            encoder = encoders.load_frozen(settings, text, self.device)
-            if isinstance(encoder, encoders.TextEncoder):
-                inputs: Inputs = self.tokens(raw)
-                most = 4096
-            else:
-                pixels = self._pixels(raw) if isinstance(raw, np.ndarray) else self._files(raw)
-                inputs = Images(pixels, *self._normalisation(recipe), self.device)
-                most = encoder.images_per_pass(inputs.shape, self.device)
+    def _encode_texts(self, encoder: Any, raw: pd.DataFrame, rows: Array) -> Computed:
+        tokens = self.tokens(raw.iloc[rows])
+        passes = encoder.passes(tokens.texts.lengths)
+        features = self._encode(encoder, lambda some: tokens.take(torch.as_tensor(some)), passes)
+        return zip([rows[some] for some in passes], features, strict=True)
 
-            @torch.inference_mode()
-            def run(start: int, stop: int) -> Array:
-                return encoder(inputs.span(start, stop))[0].cpu().numpy()
+    def _encode_images(self, encoder: Any, images: Images, rows: Array) -> Computed:
+        size = encoder.images_per_pass(images.shape, self.device)
 
-            return _chunks(
-                "encoding", len(raw), min(most, math.ceil(len(raw) / parallel.cores())), run
-            )
+        def fetch(some: Array) -> torch.Tensor:
+            batch = images.take(torch.as_tensor(some)[None])
+            if len(some) < size:  # kernels may round otherwise for another size of batch
+                batch = batch[:, torch.arange(size) % len(some)]
+            return hardware.send(batch, self.device)
 
-        shaping = "encoder_version", "pooling", "max_tokens", "image_size", "crop", "normalise"
-        precision = hardware.precision(settings.precision, self.device)
-        key = digest(
-            fingerprint,
-            [*(getattr(settings, name) for name in shaping), precision],
-            recipe.get("channels"),
-        )
-        return cached_rows(self.cache_dir, key, len(raw), encode)
+        passes = _chunks(rows, size)
+        for some, features in zip(passes, self._encode(encoder, fetch, passes), strict=True):
+            yield some, features[: len(some)]
+
+    def _encode(
+        self, encoder: Any, fetch: Callable[[Array], Any], passes: list[Array]
+    ) -> Iterable[Array]:
+        """A CPU runs a pass on each core. A GPU runs one at a time, while the cores fetch."""
+
+        @torch.inference_mode()
+        def run(batch: Any) -> Array:
+            return encoder(batch)[0].cpu().numpy()
+
+        if self.device.type == "cpu":
+            return parallel.in_threads(lambda some: run(fetch(some)), passes, parallel.cores())
+        return map(run, parallel.in_threads(fetch, passes, parallel.cores()))
+
+    def _rows(
+        self, name: str, raw: Any, text: bool, compute: row_cache.Compute, title: str
+    ) -> Array:
+        """A value for each row, from the cache's folder of this name or else from `compute`."""
+        with tqdm(
+            total=len(raw), desc=title, unit="row", leave=False, disable=None, delay=1
+        ) as bar:
+
+            def counted(rows: Array) -> Computed:
+                for some, values in compute(rows):
+                    bar.update(len(some))
+                    yield some, values
+
+            if self.cache_dir is None:
+                return row_cache.uncached(len(raw), counted)
+            return row_cache.cached(self.cache_dir / name, _content_keys(raw, text), counted)
 
 
-def _chunks(title: str, rows: int, size: int, work: Callable[[int, int], Array]) -> Iterator[Array]:
-    with tqdm(total=rows, desc=title, unit="row", leave=False, disable=None) as bar:
-        for chunk in parallel.in_threads(
-            lambda start: work(start, min(start + size, rows)),
-            range(0, rows, size),
-            parallel.cores(),
-        ):
-            bar.update(len(chunk))
-            yield chunk
+def _content_keys(raw: Any, text: bool) -> list[str]:
+    if isinstance(raw, np.ndarray):
+        layout = f"{raw.dtype}{raw.shape[1:]}".encode()
+        return [files.content_key(layout + image.tobytes()) for image in raw]
+    column = raw.iloc[:, 0].tolist()
+    if text:
+        return [files.content_key(one.encode(errors="surrogatepass")) for one in column]
+    return files.file_digests(column)
+
+
+def _chunks(rows: Array, size: int) -> list[Array]:
+    return np.split(rows, range(size, len(rows), size))

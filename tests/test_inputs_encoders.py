@@ -1,55 +1,247 @@
-"""Backbones against their libraries' own forward passes, and the feature cache."""
+"""Pretrained encoders against their libraries' own processors and forward passes."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import predictions, run, scores, stack_for
+from helpers import predictions, refused, run, scores, stack_for
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_sample_images
 
 from common import hardware
+from common.errors import Refusal
 from common.hardware import CPU
 from common.settings import Settings
-from inputs import encoders
-from inputs.image_files import ImageFiles
+from inputs import encoders, hub, text_encoders
+from inputs.media import Media
 
 TEXTS = ["red", "green and so blue", "", "so so so so so so red", "blue and green"]
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+ON_TEXT = "--dataset t.csv --label y --text text --steps 5 --lr 0.01 --method erm"
 
 
-@pytest.mark.parametrize("pooling", ["first", "mean"])
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("architecture", [*encoders.LAYOUTS, "mpnet"])
-def test_text_features_equal_a_padded_batch(toy_bert, pooling, training, architecture):
-    from transformers import AutoConfig, AutoModel, AutoTokenizer
+def save_text_model(folder, architecture, **more):
+    """Random weights, beside the folder's tokenizer."""
+    from transformers import AutoConfig, AutoModel
 
-    sizes = {
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 32,
-        "vocab_size": 10,
-    }
-    AutoModel.from_config(
-        AutoConfig.for_model(architecture, initializer_range=0.3, **sizes)
-    ).save_pretrained(toy_bert)
-    batch = AutoTokenizer.from_pretrained(toy_bert)(
-        TEXTS, padding=True, truncation=True, max_length=6, return_tensors="pt"
+    odd_sizes = {"xlnet": {"d_head": 8, "d_inner": 32}, "t5": {"d_kv": 8, "d_ff": 32}}
+    sizes = SMALL | odd_sizes.get(architecture, {"intermediate_size": 32}) | more
+    config = AutoConfig.for_model(architecture, initializer_range=0.3, vocab_size=10, **sizes)
+    AutoModel.from_config(config).save_pretrained(folder)
+    return hub.find(str(folder), Path("pins"))
+
+
+def settings_of(model, **more):
+    return Settings("linear", 1, 1, 1, encoder=model.name, encoder_version=model.version, **more)
+
+
+def write_texts():
+    pd.DataFrame({"text": TEXTS * 20, "y": [0, 1] * 50}).to_csv("t.csv", index=False)
+
+
+@pytest.mark.parametrize("architecture", [*text_encoders.LAYOUTS, "mpnet", "gpt2", "xlnet"])
+def test_text_features_equal_the_librarys_for_each_text_alone(toy_bert, architecture, monkeypatch):
+    from transformers import AutoModel, AutoTokenizer
+
+    model = save_text_model(toy_bert, architecture)
+    network = AutoModel.from_pretrained(toy_bert)
+    ids = AutoTokenizer.from_pretrained(toy_bert)(TEXTS, truncation=True, max_length=6).input_ids
+    states = [network(input_ids=torch.tensor([one])).last_hidden_state[0] for one in ids]
+    poolings = {"first": lambda x: x[0], "mean": lambda x: x.mean(0), "last": lambda x: x[-1]}
+    monkeypatch.setattr(text_encoders, "GPU_TOKENS", 48)
+    for pooling, pool in poolings.items():
+        for training, as_on_a_gpu in (False, False), (True, False), (False, True), (True, True):
+            monkeypatch.setattr(text_encoders.TextEncoder, "fixed_shapes", as_on_a_gpu)
+            encoder = encoders.load(settings_of(model, pooling=pooling), text=True).train(training)
+            encoder.network.eval()
+            features = encoder(text_encoders.tokenize(model, TEXTS, 6))[0]
+            expected = torch.stack([pool(one) for one in states])
+            torch.testing.assert_close(features, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gpu_meets_few_shapes(toy_bert, monkeypatch):
+    monkeypatch.setattr(text_encoders.TextEncoder, "fixed_shapes", True)
+    monkeypatch.setattr(text_encoders, "GPU_TOKENS", 1024)
+    model = save_text_model(toy_bert, "bert", max_position_embeddings=150)
+    encoder, shapes = encoders.load(settings_of(model), text=True).eval(), set()
+    encoder.network.embeddings.word_embeddings.register_forward_pre_hook(
+        lambda _, ids: shapes.add(tuple(ids[0].shape))
     )
-    batch.pop("token_type_ids", None)
-    hidden, mask = (
-        AutoModel.from_pretrained(toy_bert)(**batch).last_hidden_state,
-        batch.attention_mask[..., None],
-    )
-    encoder = encoders.load(
-        Settings("bert", 1, 1, 1, encoder=str(toy_bert), pooling=pooling), text=True
-    ).train(training)
-    encoder.network.eval()
-    expected = hidden[:, 0] if pooling == "first" else (hidden * mask).sum(1) / mask.sum(1)
-    torch.testing.assert_close(encoder(encoders.tokenize(str(toy_bert), TEXTS, 6))[0], expected)
+    with torch.no_grad():
+        encoder(text_encoders.tokenize(model, ["so " * count for count in range(200)], 300))
+    assert shapes == {(1024 // length, length) for length in (16, 32, 48, 64, 96, 128, 150)}
+
+
+def test_roberta_reads_its_longest_input(toy_bert):
+    model = save_text_model(toy_bert, "roberta", max_position_embeddings=12)
+    tokens = text_encoders.tokenize(model, ["so " * 50], 300)
+    assert tokens.lengths.tolist() == [10]
+    assert encoders.load(settings_of(model), text=True)(tokens).isfinite().all()
+
+
+def test_a_tokenizer_written_in_python_works_and_a_missing_one_is_refused(toy_bert):
+    from transformers import ByT5Tokenizer, T5Config, T5EncoderModel
+
+    config = T5Config(vocab_size=384, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    T5EncoderModel(config).save_pretrained("bytes")
+    ByT5Tokenizer().save_pretrained("bytes")
+    write_texts()
+    for file in toy_bert.glob("tokenizer*"):
+        file.unlink()
+    refused(f"{ON_TEXT} --encoder {toy_bert}", "no tokenizer")
+    (result,) = run(f"{ON_TEXT} --encoder bytes")
+    assert result["comparison"]["pooling"] == "mean"  # it has no class token
+
+
+@pytest.mark.parametrize(
+    "architecture, declared, expected",
+    [
+        ("bert", None, "first"),
+        ("gpt2", None, "last"),
+        ("bert", {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "mean"),
+        ("bert", {"pooling_mode": "lasttoken"}, "last"),
+    ],
+)
+def test_pooling_follows_the_model(toy_bert, architecture, declared, expected):
+    model = save_text_model(toy_bert, architecture)
+    if declared:
+        modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+        (toy_bert / "modules.json").write_text(json.dumps(modules))
+        (toy_bert / "1_Pooling").mkdir()
+        (toy_bert / "1_Pooling/config.json").write_text(json.dumps(declared))
+    assert encoders.pooling(model, None, Path("cache")) == expected
+    if architecture == "gpt2":
+        with pytest.raises(Refusal, match="one word only"):
+            encoders.pooling(model, "first", Path("cache"))
+
+
+def test_missing_weights_are_not_made_up(toy_bert):
+    weights = load_file(toy_bert / "model.safetensors")
+    del weights["encoder.layer.0.output.dense.weight"]
+    save_file(weights, toy_bert / "model.safetensors")
+    write_texts()
+    refused(f"{ON_TEXT} --encoder {toy_bert}", "lacks some of its weights")
+
+
+def test_a_new_commit_on_the_hub_changes_neither_a_study_nor_its_models(toy_bert, monkeypatch):
+    from huggingface_hub import constants
+
+    def publish(commit):
+        shutil.copytree(toy_bert, repository / "snapshots" / commit)
+        (repository / "snapshots" / commit / "README.md").write_text(commit)
+        (repository / "refs/main").write_text(commit)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = Path("hub/models--lab--toy")
+    (repository / "refs").mkdir(parents=True)
+    write_texts()
+    publish("a" * 40)
+    (first,) = run(f"{ON_TEXT} --encoder lab/toy")
+    before = predictions(first, "t.csv")
+
+    save_text_model(toy_bert, "bert")
+    publish("b" * 40)
+    (newer,) = run(f"{ON_TEXT} --encoder lab/toy", results="another_study")
+    assert newer["comparison"]["encoder_version"] == "b" * 40
+    assert run(f"{ON_TEXT} --encoder lab/toy") == [first]
+    assert predictions(first, "t.csv").equals(before)
+    (older,) = run(f"{ON_TEXT} --encoder lab/toy@{'a' * 40}", results="a_third")
+    assert older["run"] == first["run"]
+
+
+def photos(count=6):
+    """Paths of crops of scikit-learn's two photographs, in several sizes."""
+    whole = load_sample_images().images
+    for number in range(count):
+        crop = whole[number % 2][number : 150 + 3 * number, 2 * number : 260 - number]
+        Image.fromarray(crop).save(f"{number}.png")
+    return pd.DataFrame({"file": [f"{number}.png" for number in range(count)]})
+
+
+def assert_features_are_the_librarys(name, pooled, size=None):
+    from transformers import AutoImageProcessor, AutoModel
+
+    files, model = photos(), hub.find(name, Path("pins"))
+    images = [Image.open(file) for file in files.file]
+    resized = {"size": {"height": size, "width": size}} if size else {}
+    batch = AutoImageProcessor.from_pretrained(name, **resized)(images, return_tensors="pt")
+    options = {"interpolate_pos_encoding": True} if size else {}
+    with torch.no_grad():
+        expected = pooled(AutoModel.from_pretrained(name)(**batch, **options))
+        settings = settings_of(model, normalise=encoders.BY_PROCESSOR, image_size=size)
+        media, recipe = Media(settings, CPU, Path("cache")), {"kind": "image"}
+        frozen = torch.from_numpy(media.features(files, recipe))
+        to_tune = encoders.load(settings, text=False).eval()
+        tuned = to_tune(media.images(files, recipe).span(0, len(files)))[0]
+    for features in frozen, tuned:
+        assert (features - expected).norm() < 1e-3 * expected.norm()
+
+
+def class_token(output):
+    return output.last_hidden_state[:, 0]
+
+
+def own_pooler(output):
+    return output.pooler_output.flatten(1)
+
+
+@pytest.fixture
+def toy_vit():
+    """A classifier, so its file has no pooler."""
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    torch.manual_seed(0)
+    config = ViTConfig(image_size=32, patch_size=8, intermediate_size=32, **SMALL)
+    ViTForImageClassification(config).save_pretrained("vit")
+    processor = ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.2, 0.5, 0.7])
+    processor.save_pretrained("vit")
+    return "vit"
+
+
+@pytest.mark.parametrize("size", [None, 48])
+def test_an_image_model_keeps_its_own_preparation(toy_vit, size):
+    assert_features_are_the_librarys(toy_vit, class_token, size)
+
+
+@pytest.mark.parametrize(
+    "name, pooled",
+    [
+        ("facebook/dinov2-small", own_pooler),
+        ("google/vit-base-patch16-224", class_token),
+        ("microsoft/resnet-50", own_pooler),
+    ],
+)
+def test_real_image_models_keep_their_own_preparation(pretrained, name, pooled):
+    assert_features_are_the_librarys(name, pooled)
+
+
+@pytest.mark.parametrize("flags", ["", "--finetune --mix cutmix --batch-size 8"])
+@pytest.mark.parametrize("arrays", [False, True])
+def test_an_image_model_trains_and_predicts(toy_vit, flags, arrays):
+    y = np.arange(90) % 2
+    x = np.random.default_rng(0).integers(100, size=(90, 3, 20, 24), dtype=np.uint8)
+    x[y == 1, 0] += 150
+    np.savez("t.npz", x=x, y=y, domain=0 * y, split=np.arange(90) % 3)
+    for row, image in enumerate(x):
+        Image.fromarray(image.transpose(1, 2, 0)).save(f"{row}.png")
+    pd.DataFrame({"file": [f"{row}.png" for row in range(90)], "y": y}).to_csv("t.csv", index=False)
+    file, columns = ("t.npz", "") if arrays else ("t.csv", "--label y --image file")
+    training = "--method mixup --steps 20 --eval-every 10 --lr 0.003"
+    (result,) = run(f"--dataset {file} {columns} --encoder {toy_vit} {training} {flags}")
+    assert (predictions(result, file).label.astype(int) == y).all()
+
+
+def test_an_encoder_of_the_wrong_kind_is_refused(toy_vit, toy_bert):
+    write_texts()
+    refused(f"{ON_TEXT} --encoder {toy_vit}", "not a text encoder")
+    photos(40).assign(y=[0, 1] * 20).to_csv("i.csv", index=False)
+    refused(f"--dataset i.csv --label y --image file --encoder {toy_bert}", "not an image encoder")
 
 
 @pytest.mark.parametrize(
@@ -96,38 +288,12 @@ def test_bf16_is_never_emulated(toy_bert, monkeypatch):
     assert bf16.features(images).equal(fp32.features(images))
 
 
-def test_crops_match_the_published_transforms():
-    across, down = np.meshgrid(np.arange(178), np.arange(218))
-    image = Image.fromarray(np.dstack([across, down, down]).astype(np.uint8))
-    image.save("face.png")
-    published = {
-        "square": image.crop((0, 20, 178, 198)).resize((224, 224)),
-        "centre": image.resize((256, 256)).crop((16, 16, 240, 240)),
-    }
-    for crop, expected in published.items():
-        assert abs(ImageFiles(["face.png"], 224, crop)[[0]][0] - np.array(expected, int)).max() <= 1
-
-
-def test_features_are_cached_until_the_data_the_encoder_or_a_setting_changes(toy_bert):
-    def cached_after(flags):
-        run(
-            f"--dataset t.csv --label y --text text --encoder {toy_bert} --steps 5 --method {flags}"
-        )
-        return len(list(Path("cache").glob("*.npy"))), len(list(Path("results").glob("*.json")))
-
-    frame = pd.DataFrame({"text": TEXTS * 20, "y": [0, 1] * 50})
-    frame.to_csv("t.csv", index=False)
-    assert cached_after("erm") == (1, 1)
-    assert cached_after("mixup") == (1, 2)
-    assert cached_after("erm --pooling mean") == (2, 3)
-    frame.replace("red", "blue").to_csv("t.csv", index=False)
-    assert cached_after("erm") == (3, 4)
-    weights = load_file(toy_bert / "model.safetensors")
-    save_file({name: 2 * value for name, value in weights.items()}, toy_bert / "model.safetensors")
-    assert cached_after("erm") == (4, 5)
-    for file in Path("cache").glob("*.npy"):
-        file.write_bytes(file.read_bytes()[:200])
-    assert cached_after("mixup") == (4, 6)
+def test_a_saved_model_refuses_a_folder_that_has_changed(toy_bert):
+    write_texts()
+    (result,) = run(f"{ON_TEXT} --encoder {toy_bert}")
+    save_text_model(toy_bert, "bert")
+    with pytest.raises(Refusal, match="has changed"):
+        predictions(result, "t.csv")
 
 
 @pytest.mark.parametrize("name", ["resnet50", "densenet121"])

@@ -13,7 +13,7 @@ from common.dataset import Dataset
 from common.errors import Refusal
 from common.options import MethodGrid, Running, Training, pick
 from common.settings import Settings
-from inputs import encoders
+from inputs import encoders, hub
 from methods import Method
 from models import Architecture
 from training.job import Job
@@ -35,6 +35,15 @@ def job(
             defaults |= preferred
     chosen = _for_optimizer(defaults, wishes.optimizer) | wishes
     chosen = _for_inputs(chosen, wishes, architecture, dataset)
+    version = None
+    if chosen.encoder:
+        encoder = hub.find(chosen.encoder, pins=running.results / "state")
+        chosen, version = replace(chosen, encoder=encoder.name), encoder.version
+        if dataset.kind == "text":
+            pooling = encoders.pooling(encoder, chosen.pooling, running.cache_dir)
+            chosen = replace(chosen, pooling=pooling)
+        else:
+            chosen = encoders.for_images(encoder, chosen, wishes.image_size)
 
     by_epochs = math.ceil((chosen.epochs or 0) * dataset.index.rows / (chosen.batch_size or 1))
     steps = chosen.steps or max(chosen.min_steps or 1, by_epochs)
@@ -46,10 +55,12 @@ def job(
         "eval_every": chosen.eval_every or math.ceil(steps / (chosen.evaluations or 1)),
         "first_checkpoint": math.ceil(UNTRAINED_SHARE * steps),
         "precision": (chosen.precision or "auto") if gains_from_bf16 else "fp32",
-        "encoder_version": chosen.encoder and encoders.version(chosen.encoder),
+        "encoder_version": version,
     }
     settings = pick(Settings, asdict(chosen) | settled)
     model = " on ".join(filter(None, [settings.model, settings.encoder]))
+    if settings.pooling:
+        model += f" with {settings.pooling} pooling"
     precision = hardware.precision(settings.precision, device)
     print(f"Model: {model}; {steps:,} steps of {settings.batch_size}; {precision} on {device}")
     planned = Job(dataset, architecture, settings, device, running, chosen.usual_mix)
@@ -85,12 +96,12 @@ def _for_inputs(
 
     chosen = replace(
         chosen,
-        encoder=encoder and encoders.full_name(encoder),
+        encoder=encoder,
         augment=None if chosen.augment == "none" else chosen.augment,
         image_size=wishes.image_size or architecture.defaults.image_size or chosen.image_size,
     )
     if kind == "text" and encoder:
-        chosen = Training(pooling="first", max_tokens=300) | chosen
+        chosen = Training(max_tokens=300) | chosen
     else:
         chosen = replace(chosen, pooling=None, max_tokens=None)
     if kind == "image":
