@@ -1,6 +1,7 @@
 """Say what helped and why.
 
 python analysis.py                              write results/report/ from the finished runs
+python analysis.py --dataset NAME --method lisa only these, beside ERM
 python analysis.py --preview --dataset gaussian what each method would sample; trains nothing
 python analysis.py --theory                     the papers' theorems against simulation
 """
@@ -14,7 +15,7 @@ import data
 from common import cli, files, flags
 from common.dataset import Dataset
 from common.errors import Refusal
-from common.options import Options
+from common.options import MethodGrid, Options, flag
 from methods import Array
 
 
@@ -34,14 +35,18 @@ def main(argv: list[str] | None = None) -> None:
     mode.add_argument("--theory", action="store_true")
     mode.add_argument("--preview", action="store_true", help="takes the flags below")
     aims = "the preview's target: metric, validation, recent, test (an oracle) or CLASS=SHARE ..."
-    parser.add_argument("--aim", nargs="+", default=["metric"], help=aims)
+    parser.add_argument("--aim", nargs="+", help=aims)
     flags.add_data_flags(parser, data.DATASETS)
     flags.add_method_flags(parser)
     args = parser.parse_args(argv)
     options = flags.options_of(vars(args))
     folder = options.running.results
-    if args.preview != bool(args.dataset):
-        raise Refusal("--preview and --dataset go together; the report covers all of --results")
+    if args.preview and not args.dataset:
+        raise Refusal("--preview needs --dataset")
+    narrowing = ["dataset", *vars(MethodGrid())] if not args.theory else []
+    for name, value in vars(args).items():
+        if value and not args.preview and name not in ("results", "theory", *narrowing):
+            raise Refusal(f"{flag(name)} is for --preview")
 
     from reporting import preview, report, theory  # matplotlib, which --help should not wait for
 
@@ -51,11 +56,12 @@ def main(argv: list[str] | None = None) -> None:
             index = dataset.index_reading(functools.partial(read_inputs, dataset, options))
             name = dataset.name + ("" if source.shift is None else f"-{source.shift:g}")
             path = folder / "preview" / files.slug(name)
-            preview.show(dataset, index, options.methods, args.aim, path)
+            preview.show(dataset, index, options.methods, args.aim or ["metric"], path)
     elif args.theory:
         print(theory.write(folder / "report" / "theory"))
     else:
-        print("\n".join(report.write(folder)))
+        wanted = options.methods if options.methods != MethodGrid() else None
+        print("\n".join(report.write(folder, args.dataset or (), wanted)))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,8 @@ def run(options: Options) -> pd.DataFrame:
         print(describe(dataset), flush=True)
         architecture = models.choose(dataset, options.training, options.finetune)
         job, default_rate = plan.job(dataset, architecture, options.training, options.running)
+        for note in job.notes():
+            print(note)
         chosen = plan.runnable(job, options.methods)
         rates = options.rates or [default_rate or sweep.probed_rate(train, job)]
         runs = [Run(one, lr, seed) for seed in options.seeds for lr in rates for one in chosen]

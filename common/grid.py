@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from common.dataset import Dataset
 from common.errors import Refusal
 from common.forecast import recent_shares
-from common.metrics import Scorer
 from common.options import MethodGrid
-from common.splits import TEST, TRAIN, VAL, random_split
+from common.splits import TEST, VAL
 from methods import (
     FORECASTING,
     METHOD_SETS,
@@ -26,6 +27,7 @@ from methods import (
 
 FIXED_SETS = ("all", "study")  # their rows keep their own criterion and resampling
 SMALLEST_SUBSAMPLE = 10  # below this group size `all` leaves subsampling out
+FOLDS = 3
 LOSS_FIELDS = ("objective", "penalty", "adjust", "batch_domains", "aligns_features")
 
 
@@ -43,7 +45,7 @@ def expand(grid: MethodGrid, dataset: Dataset, usual_mix: str | None = None) -> 
         for method in named:
             for crossed in _with_losses(method, grid.loss):
                 found += _with_values(crossed, grid, dataset, usual_mix, fixed)
-    return list(dict.fromkeys(map(_canonical, found)))
+    return list(dict.fromkeys(map(canonical, found)))
 
 
 def _criteria(grid: MethodGrid) -> list[str]:
@@ -59,6 +61,8 @@ def _fixed_set(name: str, grid: MethodGrid, dataset: Dataset) -> Iterator[Method
     """--criterion replaces the study's eight criteria."""
     for method in METHOD_SETS[name]:
         if method in FORECASTING and not dataset.tests_the_future:
+            continue
+        if method.correction == "offsets" and dataset.scoring.metric == "auroc":
             continue
         if method.subsample and dataset.index.sizes.min() < SMALLEST_SUBSAMPLE:
             continue
@@ -106,7 +110,7 @@ def _with_values(
     return _product(method, values)
 
 
-def _canonical(method: Method) -> Method:
+def canonical(method: Method) -> Method:
     """One name for one way to train: resampled ERM is `resampling`, and ERM with a loss is that."""
     if method.name not in ("erm", "resampling"):
         return method
@@ -132,7 +136,11 @@ def obstacle(method: Method, dataset: Dataset, index: GroupIndex | None = None) 
     if method.resample == "test" and not dataset.class_shares(TEST).any():
         return "no test row has a class seen in training"
     if method.correction == "refit" and not _can_refit(dataset):
-        return "the validation split is too small to fit on one half and score on the other"
+        return "the validation split is too small to fit on some of it and score on the rest"
+    if method.correction == "offsets" and dataset.scoring.metric == "auroc":
+        return "no threshold changes an AUROC"
+    if dataset.training_domains_unknown and _needs_domains(method):
+        return "it needs the domains of the training rows, and they have none"
     if method.batch_domains and len(dataset.index.domain_sizes) < 2:
         return "it compares domains, and training has only one"
     drawn = sampler(method, dataset, index)
@@ -145,16 +153,25 @@ def obstacle(method: Method, dataset: Dataset, index: GroupIndex | None = None) 
     return None
 
 
-def refit_half(dataset: Dataset) -> Array:
-    """The validation rows that a refit may use: half of each group. The others choose."""
-    return random_split(dataset.cells[dataset.rows(VAL)], {VAL: 0.5}, 0) == TRAIN
+def validation_folds(dataset: Dataset) -> Array:
+    """A fold for each validation row, so that what is fitted on them is scored on the others."""
+    rows = dataset.rows(VAL)
+    units = np.arange(rows.stop - rows.start) if dataset.units is None else dataset.units[rows]
+    _, first, member = np.unique(units, return_index=True, return_inverse=True)
+    shuffled = np.random.default_rng(0).permutation(len(first))
+    by_group = shuffled[np.argsort(dataset.cells[rows][first][shuffled], kind="stable")]
+    return (np.argsort(by_group) % FOLDS)[member]
 
 
 def _can_refit(dataset: Dataset) -> bool:
-    half = refit_half(dataset)
-    fitted = dataset.y[dataset.rows(VAL)][half]
-    try:
-        Scorer(dataset, VAL, ~half)
-    except Refusal:
-        return False
-    return len(set(fitted[fitted < dataset.trained_classes])) > 1
+    labels, folds = dataset.y[dataset.rows(VAL)], validation_folds(dataset)
+    learnable = labels < dataset.trained_classes
+    return all(len(set(labels[learnable & (folds != fold)])) > 1 for fold in range(FOLDS))
+
+
+def _needs_domains(method: Method) -> bool:
+    by_name = "domain" in f"{method.criterion}{method.otherwise}"
+    balances = (
+        method.resample in ("domain", "group") or method.adjust == "group" or method.subsample
+    )
+    return by_name or balances

@@ -1,14 +1,16 @@
-"""Scores of a stack's outputs on one split: over rows, per domain and per group."""
+"""Scores on one split. Every score is built from means over sets of rows, such as groups."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from common.dataset import Dataset, Scoring
-from common.errors import Refusal
+from common.errors import Refusal, few
 from common.splits import SPLITS
 from methods import Array
 
@@ -20,134 +22,298 @@ def selection_score(scoring: Scoring, validation: Scores) -> tuple[float, float]
     return validation["worst" if scoring.select == "worst" else "rows"], validation["rows"]
 
 
-def auroc(probabilities: Array, labels: Array) -> float:
-    """From (classes, rows).
+@dataclass(frozen=True)
+class Sets:
+    """The sets of rows of one split, and how their means make the scores. Set 0 is all rows.
 
-    Ties count half; several classes give the mean of one against the rest.
+    This is saved beside the results, so that the report can resample the rows without the data.
     """
-    areas = []
-    classes = [1] if len(probabilities) == 2 else range(len(probabilities))
-    for positive in classes:
-        scores, is_positive = probabilities[positive], labels == positive
-        positives, negatives = np.sort(scores[is_positive]), np.sort(scores[~is_positive])
-        if len(positives) and len(negatives):
-            below = np.searchsorted(negatives, positives, "left") + np.searchsorted(
-                negatives, positives, "right"
-            )
-            areas.append(below.mean() / 2 / len(negatives))
-    return float(np.mean(areas)) if areas else np.nan
+
+    members: Array  # the rows of every set, end to end
+    bounds: Array  # where each set begins in `members`, and the last one ends
+    contenders: Array  # the sets among which the worst is sought
+    percentile: Array  # of the contenders that counts as the worst; 0 is the lowest
+    weights: Array  # of each set in the average
+    strata: Array  # each row's group
+    units: Array  # rows with one number are resampled together
+
+    @cached_property
+    def sizes(self) -> Array:
+        return np.diff(self.bounds)
+
+    @cached_property
+    def matrix(self) -> Any:
+        """(sets, rows), 1 where a row belongs."""
+        ones, shape = np.ones(len(self.members), np.float32), (len(self.sizes), len(self.strata))
+        return sparse.csr_array((ones, self.members, self.bounds), shape)
+
+    def needed_for(self, score: str) -> Array:
+        """The sets behind a score: "worst", "average" or "rows"."""
+        if score == "worst":
+            return self.contenders
+        return np.flatnonzero(self.weights) if score == "average" else np.array([0])
+
+    def combine(self, score: str, means: Array) -> Array:
+        """A score from the means of the sets that it needs, which lie along the last axis."""
+        if score == "average":
+            return means @ self.weights[self.needed_for(score)]
+        if score == "worst" and self.percentile:
+            return np.percentile(means, self.percentile, axis=-1)
+        return means.min(axis=-1)
+
+    def score(self, score: str, means: Array) -> Array:
+        """The same from the means of all sets."""
+        return self.combine(score, means[..., self.needed_for(score)])
+
+
+def auroc_values(probabilities: Array, labels: Array) -> Array:
+    """A value per row whose mean is the AUROC, and which varies as the AUROC would without the row.
+
+    These are DeLong's placements, so AUROC can be resampled like a mean. `probabilities` is
+    (classes, rows). Ties count half, and several classes give the mean of one against the rest.
+    """
+    total, classes = np.zeros(len(labels)), _ranked_classes(labels, len(probabilities))
+    for label in classes:
+        order = np.argsort(probabilities[label])
+        positives, negatives = order[labels[order] == label], order[labels[order] != label]
+        outranked = _share_below(probabilities[label, negatives], probabilities[label, positives])
+        outranking = 1 - _share_below(
+            probabilities[label, positives], probabilities[label, negatives]
+        )
+        area = outranked.mean()
+        total += area
+        for rows, placements in (positives, outranked), (negatives, outranking):
+            total[rows] += (placements - area) * len(labels) / len(rows)
+    return total / max(len(classes), 1)
+
+
+def _ranked_classes(labels: Array, trained: int) -> list[int]:
+    """The classes that have an AUROC among these rows."""
+    present = np.flatnonzero(np.bincount(labels)).tolist()
+    wanted = [1] if trained == 2 else range(trained)
+    return [label for label in present if label in wanted and len(present) > 1]
+
+
+def _share_below(ordered: Array, values: Array) -> Array:
+    below = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    return below / 2 / len(ordered)
 
 
 class Scorer:
-    """`only` restricts the split to some of its rows.
+    """The sets are all rows, each domain, each group and each class, in that order.
 
-    "Domains" are the dataset's scored sets, if it has them.
+    "Domains" are the dataset's scored sets if it has them, and those may overlap.
     """
 
-    def __init__(self, dataset: Dataset, split: int, only: Array | None = None) -> None:
-        self.scoring, self.span = dataset.scoring, dataset.rows(split)
+    def __init__(self, dataset: Dataset, split: int) -> None:
+        self.scoring, self.span, self.name = dataset.scoring, dataset.rows(split), SPLITS[split]
         self.labels = dataset.y[self.span]
-        counted = np.ones(len(self.labels), bool) if only is None else only
+        self.trained_classes, everyone = dataset.trained_classes, np.arange(len(self.labels))
         if dataset.sets is None:
-            rows = np.flatnonzero(counted)
-            names, domain = dataset.domains, dataset.domain[self.span][rows]
+            names, rows, domain = dataset.domains, everyone, dataset.domain[self.span]
         else:
             names = list(dataset.sets)
-            rows, domain = np.nonzero(dataset.sets[self.span].to_numpy() & counted[:, None])
+            rows, domain = np.nonzero(dataset.sets[self.span].to_numpy())
         present, domain = np.unique(domain, return_inverse=True)
         cells, group = np.unique(self.labels[rows] * len(present) + domain, return_inverse=True)
+        self.present_classes, of_class = np.unique(self.labels, return_inverse=True)
         self.domains = [names[code] for code in present]
         self.group_class, self.group_domain = np.divmod(cells, max(len(present), 1))
-
-        # One row of this matrix per score: all rows, then each domain, then each group.
-        sets = np.concatenate([np.zeros(counted.sum(), int), 1 + domain, 1 + len(present) + group])
-        members = np.concatenate([np.flatnonzero(counted), rows, rows])
-        self.sets = sparse.csr_array(
-            (np.ones(len(sets), np.float32), (sets, members)),
-            (sets.max(initial=0) + 1, len(counted)),
-        )
-        self.sizes = np.diff(self.sets.indptr)
-        self.domain_rows = np.split(self.sets.indices, self.sets.indptr[1 : len(present) + 2])[
-            :-1
-        ]  # after all rows
-        self.learnable = self.group_class < dataset.trained_classes
-        trained = dict(
-            zip(
-                zip(dataset.index.group_class, dataset.index.group_domain, strict=True),
-                dataset.index.sizes,
-                strict=True,
+        self.domain_sets = 1 + np.arange(len(present))
+        self.group_sets = 1 + len(present) + np.arange(len(cells))
+        self.class_sets = 1 + len(present) + len(cells) + np.arange(len(self.present_classes))
+        if not (self.group_class < self.trained_classes).any():
+            raise Refusal(
+                f"the {self.name} split has no row in a group whose class occurs in training"
             )
+
+        owners = (
+            0 * everyone,
+            self.domain_sets[domain],
+            self.group_sets[group],
+            self.class_sets[of_class],
         )
-        weights = [
-            trained.get(cell, 0)
-            for cell in zip(self.group_class, present[self.group_domain], strict=True)
-        ]
+        owner = np.concatenate(owners)
+        members = np.concatenate([everyone, rows, rows, everyone])[np.argsort(owner, kind="stable")]
+        self.sizes = np.bincount(owner)
+        bounds = np.append(0, np.cumsum(self.sizes))
+        self.domain_rows = np.split(members, bounds[1 : len(present) + 2])[:-1]  # after all rows
+        self.scorable = self._scorable_domains()
         self.training_weights = (
-            np.array(weights) / sum(weights) if dataset.sets is None and any(weights) else None
+            None if dataset.sets is not None else self._in_training(dataset, present)
         )
-        self._check(SPLITS[split])
+        self.sets = Sets(
+            members=members.astype(np.int32),
+            bounds=bounds,
+            contenders=self._groups() if self.scoring.worst == "group" else self._domains(),
+            percentile=np.array(10 if self.scoring.worst == "percentile" else 0),
+            weights=self._average_weights(),
+            strata=dataset.cells[self.span],
+            units=everyone if dataset.units is None else dataset.units[self.span],
+        )
 
-    def _check(self, split: str) -> None:
-        if not self.learnable.any():
+    def _scorable_domains(self) -> Array:
+        if self.scoring.metric == "accuracy":
+            return self.domain_sets
+        ranked = [
+            _ranked_classes(self.labels[rows], self.trained_classes)
+            for rows in self.domain_rows[1:]
+        ]
+        if not any(ranked):
             raise Refusal(
-                f"the {split} split has no row in any group whose class occurs in training"
+                f"no domain of the {self.name} split has two classes, so AUROC is undefined; "
+                "try --metric accuracy"
             )
-        if self.scoring.metric == "auroc" and np.bincount(self.group_domain).max() < 2:
-            raise Refusal(
-                f"no domain of the {split} split has two classes, so AUROC is undefined; try "
-                f"--metric accuracy"
-            )
-        if self.scoring.average == "train_weighted" and self.training_weights is None:
-            raise Refusal(
-                f"--average train_weighted needs the training groups to recur in the {split} split"
-            )
+        return self.domain_sets[[bool(classes) for classes in ranked]]
 
-    def __call__(self, outputs: Array) -> list[dict[str, Any]]:
-        """One dict per run, from predicted classes (runs, rows), or for AUROC probabilities (runs,
-        classes, rows).
+    def _in_training(self, dataset: Dataset, present: Array) -> Array | None:
+        """Each group's share of the training rows, if any of them recurs."""
+        index = dataset.index
+        sizes = dict(
+            zip(zip(index.group_class, index.group_domain, strict=True), index.sizes, strict=True)
+        )
+        cells = zip(self.group_class, present[self.group_domain], strict=True)
+        counts = np.array([sizes.get(cell, 0) for cell in cells])
+        return counts / counts.sum() if counts.any() else None
+
+    def _groups(self) -> Array:
+        """The groups that are large enough to measure.
+
+        A class with no such group counts as a whole. One class is never left alone, as a constant
+        prediction would then be perfect.
         """
-        if self.scoring.metric == "auroc":
-            scores = np.array(
-                [
-                    [auroc(run[:, rows], self.labels[rows]) for rows in self.domain_rows]
-                    for run in outputs
-                ]
-            )
-        else:
-            scores = (
-                self.sets @ (outputs == self.labels).T.astype(np.float32, order="C")
-            ).T.astype(float) / self.sizes
-        rows, domains, groups = (
-            scores[:, 0],
-            scores[:, 1 : 1 + len(self.domains)],
-            scores[:, 1 + len(self.domains) :],
+        least, learnable = self.scoring.min_group, self.group_class < self.trained_classes
+        large = learnable & (self.sizes[self.group_sets] >= least)
+        lacking = np.isin(
+            self.present_classes, np.setdiff1d(self.group_class[learnable], self.group_class[large])
         )
-        summary = {"rows": rows, "domains": np.nanmean(domains, axis=1)}
-        if groups.size and self.training_weights is not None:
-            summary["train_weighted"] = groups @ self.training_weights
-        if self.scoring.worst == "group":
-            worst = groups[:, self.learnable].min(axis=1)
-        else:
-            worst = (
-                np.nanpercentile(domains, 10, axis=1)
-                if self.scoring.worst == "percentile"
-                else np.nanmin(domains, 1)
+        pooled = lacking & (self.sizes[self.class_sets] >= least)
+        if len(set(self.group_class[large])) + pooled.sum() < 2:
+            pooled = lacking
+        return np.append(self.group_sets[large], self.class_sets[pooled])
+
+    def _domains(self) -> Array:
+        sizes = self.sizes[self.scorable]
+        if self.scoring.metric == "auroc":  # which is only as sure as its smaller side
+            sizes = sizes - [
+                np.bincount(self.labels[self.domain_rows[one]]).max() for one in self.scorable
+            ]
+        large = self.scorable[sizes >= self.scoring.min_group]
+        return large if len(large) else self.scorable
+
+    def _average_weights(self) -> Array:
+        weights = np.zeros(len(self.sizes))
+        if self.scoring.average == "rows":
+            weights[0] = 1
+        elif self.scoring.average == "domains":
+            weights[self.scorable] = 1 / len(self.scorable)
+        elif self.training_weights is None:
+            raise Refusal(
+                f"--average train_weighted needs the training groups to recur in {self.name}"
             )
-        summary |= {"worst": worst, "average": summary[self.scoring.average]}
-        summary |= {
-            "per_domain": np.where(np.isnan(domains), np.array(None), domains.round(5)),
-            "per_group": groups.round(5),
-        }
-        summary["constant"] = (outputs == outputs[..., :1]).reshape(len(outputs), -1).all(axis=1)
-        values = zip(*(column.tolist() for column in summary.values()), strict=True)
-        return [dict(zip(summary, run, strict=True)) for run in values]
+        else:
+            weights[self.group_sets] = self.training_weights
+        return weights
+
+    def outcomes(self, outputs: Array) -> Array:
+        """What the sets average, from predicted classes (runs, rows) or AUROC's (runs, classes,
+        rows).
+
+        For accuracy that is whether each row is right. AUROC has a value for each row, and then
+        for each member of each domain.
+        """
+        if self.scoring.metric == "accuracy":
+            return outputs == self.labels
+        per_run = [
+            np.concatenate(
+                [auroc_values(run[:, rows], self.labels[rows]) for rows in self.domain_rows]
+            )
+            for run in outputs
+        ]
+        return np.array(per_run)
+
+    def __call__(self, outputs: Array, outcomes: Array | None = None) -> list[Scores]:
+        outcomes = self.outcomes(outputs) if outcomes is None else outcomes
+        if self.scoring.metric == "accuracy":
+            sums = (self.sets.matrix @ outcomes.T.astype(np.float32, order="C")).T.astype(float)
+            means = sums / self.sizes
+            groups = means[:, self.group_sets]
+        else:
+            sums = np.add.reduceat(outcomes, self.sets.bounds[: len(self.domain_rows)], axis=1)
+            means = sums / self.sizes[: len(self.domain_rows)]
+            groups = means[:, :0]
+        columns = {"rows": means[:, 0], "domains": means[:, self.scorable].mean(axis=1)}
+        if groups.size and self.training_weights is not None:
+            columns["train_weighted"] = groups @ self.training_weights
+        columns |= {score: self.sets.score(score, means) for score in ("worst", "average")}
+        scorable = np.isin(self.domain_sets, self.scorable)
+        columns["per_domain"] = np.where(
+            scorable, means[:, self.domain_sets].round(5), np.array(None)
+        )
+        columns["per_group"] = groups.round(5)
+        columns["constant"] = (outputs == outputs[..., :1]).reshape(len(outputs), -1).all(axis=1)
+        runs = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, run, strict=True)) for run in runs]
+
+    def best_constant(self) -> dict[str, float]:
+        """For each score, the most that predicting one class for every row can reach."""
+        if self.scoring.metric == "auroc":
+            return {"average": 0.5, "worst": 0.5}
+        rows = np.arange(len(self.labels))
+        is_class = sparse.csr_array((np.ones(len(rows)), (rows, self.labels)))
+        learnable = self.present_classes[self.present_classes < self.trained_classes]
+        counts = (self.sets.matrix @ is_class).tocsc()
+        means = (counts[:, [label]].toarray()[:, 0] / self.sizes for label in learnable)
+        scores = np.array(
+            [[self.sets.score(name, one) for name in ("average", "worst")] for one in means]
+        )
+        return dict(zip(("average", "worst"), scores.max(axis=0).tolist(), strict=True))
+
+    def too_small(self) -> list[int]:
+        """The groups, or the domains, that cannot be the worst for want of rows."""
+        if self.scoring.worst != "group":
+            return (np.setdiff1d(self.scorable, self.sets.contenders) - 1).tolist()
+        counted = np.isin(self.group_sets, self.sets.contenders)
+        counted_classes = self.present_classes[np.isin(self.class_sets, self.sets.contenders)]
+        is_whole_class = self.sizes[self.group_sets] == np.bincount(self.labels)[self.group_class]
+        counted |= is_whole_class & np.isin(self.group_class, counted_classes)
+        return np.flatnonzero(~counted & (self.group_class < self.trained_classes)).tolist()
 
     def layout(self) -> dict[str, Any]:
         """What `per_domain` and `per_group` refer to."""
         return {
-            "rows": int(self.sizes[0]),
+            "rows": len(self.labels),
             "domains": self.domains,
             "class": self.group_class.tolist(),
             "domain": self.group_domain.tolist(),
-            "sizes": self.sizes[1 + len(self.domains) :].tolist(),
+            "sizes": self.sizes[self.group_sets].tolist(),
+            "too_small": self.too_small(),
         }
+
+
+def names_and_sizes(
+    layout: dict[str, Any], classes: list[str], scoring: Scoring
+) -> list[tuple[str, int]]:
+    """Of the groups of a layout if the metric takes the worst of those, else of its domains."""
+    domains = layout["domains"]
+    if scoring.worst != "group":
+        sizes = np.bincount(layout["domain"], layout["sizes"]).astype(int).tolist()
+        return list(zip(domains, sizes, strict=True))
+    cells = zip(layout["class"], layout["domain"], strict=True)
+    names = [classes[y] if scoring.by_class else f"{classes[y]} / {domains[d]}" for y, d in cells]
+    return list(zip(names, layout["sizes"], strict=True))
+
+
+def too_small_notes(layouts: dict[str, Any], classes: list[str], scoring: Scoring) -> list[str]:
+    notes = []
+    for split, layout in layouts.items():
+        listed = names_and_sizes(layout, classes, scoring)
+        small = sorted(
+            (listed[one] for one in layout.get("too_small", [])), key=lambda one: -one[1]
+        )
+        if small:
+            notes.append(
+                f"Too small to be the {scoring.worst_name} of {split} (--min-group "
+                f"{scoring.min_group}): {few((f'{name} ({size})' for name, size in small), 24)}"
+            )
+    return notes

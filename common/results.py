@@ -5,25 +5,32 @@ docs/results.md describes the format.
 
 from __future__ import annotations
 
+import base64
+import io
 import json
+import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import methods
 from common import files
 from common.dataset import Dataset, Scoring
 from common.errors import Refusal
+from common.metrics import Sets
 from common.options import given, pick
 from common.printing import mean_and_spread, plain_table
 from common.settings import Run, Settings
-from methods import Method
+from methods import Array, Method
 
-FORMAT = 1
+FORMAT = 2
 Record = dict[str, Any]
 SCORES = ("val", "id", "test_average", "test_worst")
+TUNED_SCORES = ("val_tuned", "test_average_tuned", "test_worst_tuned")
 
 # A run's name holds all of these fields. Any other joins it only where it differs from its
 # default, so that adding one renames nothing.
@@ -84,6 +91,38 @@ def write(results: Path, record: Record) -> None:
     files.write(results / f"{record['run']}.json", text)
 
 
+def pack(outcomes: Array) -> str:
+    """One run's outcomes on one split as text: a bit per row, or for AUROC two bytes."""
+    compact = np.packbits(outcomes) if outcomes.dtype == bool else outcomes.astype("<f2")
+    return base64.b64encode(compact.tobytes()).decode()
+
+
+def unpack(text: str, metric: str) -> Array:
+    raw = base64.b64decode(text)
+    return (
+        np.frombuffer(raw, "<f2")
+        if metric == "auroc"
+        else np.unpackbits(np.frombuffer(raw, np.uint8))
+    )
+
+
+def write_sets(results: Path, sets: Sets) -> str:
+    """Saves which rows make each score, once for all runs that share them. Returns its name."""
+    name = files.digest(*asdict(sets).values())
+    if read_sets(results, name) is None:
+        np.savez_compressed(content := io.BytesIO(), **asdict(sets))
+        files.write(results / "rows" / f"{name}.npz", content.getvalue())
+    return name
+
+
+def read_sets(results: Path, name: str) -> Sets | None:
+    try:
+        with np.load(results / "rows" / f"{name}.npz") as arrays:
+            return Sets(**arrays)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):  # absent or damaged
+        return None
+
+
 def scores(record: Record, evaluation: dict[str, Any] | None) -> dict[str, float | None]:
     """The four headline scores at one evaluation."""
     if not evaluation or not evaluation["val"] or not evaluation["test"]:
@@ -102,7 +141,7 @@ def summary(record: Record, folder: Path) -> dict[str, Any]:
     """A run as one row of runs.csv."""
     method, shared = pick(Method, record["method"]), record["comparison"]
     chosen = record["chosen"] or {}
-    test = chosen.get("test") or {}
+    test, tuned = chosen.get("test") or {}, scores(record, record.get("tuned"))
     return {
         "dataset": shared["dataset"],
         "model": shared["model"],
@@ -120,6 +159,13 @@ def summary(record: Record, folder: Path) -> dict[str, Any]:
         "origin": record["data"]["origin"],
         "saw": methods.seen_beyond_training(method),
         "label": methods.label(method),
+        **dict(
+            zip(
+                TUNED_SCORES,
+                (tuned["val"], tuned["test_average"], tuned["test_worst"]),
+                strict=True,
+            )
+        ),
         "loss": method.objective,
         "test_rows": test.get("rows"),
         "constant": bool(test.get("constant")),

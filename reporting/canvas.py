@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
 from common import files
@@ -27,7 +29,7 @@ from reporting.comparisons import FAMILIES
 COLOURS = dict(
     zip(FAMILIES, ["#8c8c8c", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#000000"], strict=True)
 )
-MARKERS = dict(zip(FAMILIES, "soD^v*", strict=True))
+DISTINCT = ["#4d4d4d", "#009e73", "#56b4e9", "#cc79a7", "#e69f00", "#0072b2", "#d55e00", "#000000"]
 FONT, ROW = 8, 0.17  # points; inches per bar
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a class name is a dollar sign
@@ -38,6 +40,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
+    "svg.fonttype": "none",  # text stays text
     "pdf.fonttype": 42,  # many venues refuse the default Type 3 fonts
 }
 matplotlib.rcParams.update(STYLE)
@@ -51,12 +54,12 @@ def short(text: object, most: int = 70) -> str:
 
 def inches(texts: Iterable[str], size: float = FONT) -> float:
     """The width of the widest text."""
-    longest = sorted(texts, key=len)[-3:]
-    with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
-        widths = [
-            text_to_path.get_text_width_height_descent(text, FontProperties(size=size), False)[0]
-            for text in longest
-        ]
+    measurable = (
+        "".join("W" if needs_other_fonts(char) else char for char in text) for text in texts
+    )
+    longest = sorted(measurable, key=len)[-3:]
+    font = FontProperties(size=size)
+    widths = [text_to_path.get_text_width_height_descent(text, font, False)[0] for text in longest]
     return 1.05 * max(widths, default=0) / 72
 
 
@@ -82,13 +85,17 @@ def panels(
         left + columns * (size[0] + gap) - gap + right, inches([title], FONT + 2) + 0.3, entry + 0.2
     )
     per_line = max(1, int((width - 0.2) / entry))
-    top = 0.6 + 0.19 * -(-len(legend) // per_line)
+    title_height = 0.25 if title else 0.0
+    top = title_height + (0.35 if title else 0.2) + 0.19 * -(-len(legend) // per_line)
     height = top + rows * (size[1] + 0.6) - 0.6 + bottom
     figure, step = Figure((width, height)), (width - left - right + gap) / columns
     figure.text(0.1 / width, 1 - 0.1 / height, title, size=FONT + 2, va="top")
     if legend:
         figure.legend(
-            handles=legend, loc="upper left", ncols=per_line, bbox_to_anchor=(0, 1 - 0.25 / height)
+            handles=legend,
+            loc="upper left",
+            ncols=per_line,
+            bbox_to_anchor=(0, 1 - title_height / height),
         )
     axes = []
     for row, column in (divmod(position, columns) for position in range(count)):
@@ -118,14 +125,9 @@ def key(label: str, colour: str, marker: str = "s", line: Any = "", **style: Any
     )
 
 
-def family_keys(families: Iterable[str], shapes: bool = False) -> list[Line2D]:
-    present = set(families)
-    names = {"oracle": "oracle (sees test labels)"}
-    return [
-        key(names.get(name, name), COLOURS[name], MARKERS[name] if shapes else "s")
-        for name in FAMILIES
-        if name in present
-    ]
+def family_keys(families: Iterable[str]) -> list[Line2D]:
+    present, names = set(families), {"oracle": "oracle (sees test labels)"}
+    return [key(names.get(name, name), COLOURS[name]) for name in FAMILIES if name in present]
 
 
 def bars(
@@ -145,12 +147,25 @@ def bars(
     )
 
 
+def needs_other_fonts(text: str) -> bool:
+    """matplotlib's own font has Latin, Greek and Cyrillic letters, and punctuation."""
+    return bool(re.search("[^\0-\u052f\u1e00-\u206f\u2212]", text))
+
+
 def save(figure: Figure, path: Path) -> None:
-    """As PNG and PDF; `path` has no suffix."""
-    for suffix, options in (
-        ("png", {"dpi": 150, "pil_kwargs": {"compress_level": 3}}),
-        ("pdf", {}),
-    ):
+    """As PNG and PDF, and as SVG if the text needs a browser's fonts. `path` has no suffix."""
+    formats: dict[str, Any] = {
+        "png": {"dpi": 150, "pil_kwargs": {"compress_level": 3}},
+        "pdf": {},
+        "svg": {},
+    }
+    for suffix, options in formats.items():
+        file = path.with_name(f"{path.name}.{suffix}")
+        if suffix == "svg" and not any(
+            needs_other_fonts(one.get_text()) for one in figure.findobj(Text)
+        ):
+            file.unlink(missing_ok=True)
+            continue
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            figure.savefig(file := io.BytesIO(), format=suffix, **options)  # type: ignore[arg-type]
-        files.write(path.with_name(f"{path.name}.{suffix}"), file.getvalue())
+            figure.savefig(content := io.BytesIO(), format=suffix, **options)
+        files.write(file, content.getvalue())

@@ -1,63 +1,45 @@
-"""The statistics of one comparison: runs that share their data and every setting but method,
-learning rate and seed.
-"""
+"""One comparison: runs that share their data and every setting but method, rate and seed."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 import methods
-from common import results
+from common import files, results
 from common.dataset import Scoring
 from common.forecast import divergence
+from common.metrics import Sets
 from common.options import pick
-from common.results import SCORES, Record
+from common.results import SCORES, TUNED_SCORES, Record
 from methods import CRITERIA, METHODS, RESAMPLING, Array, Method
+from reporting.intervals import Effect, deviations, gain, training_noise
 
 EFFECTS = ("total", "resampling", "mixing")
+TUNED_EFFECTS = tuple(f"{effect}_tuned" for effect in EFFECTS)
+NUMBERS = [*SCORES, *TUNED_SCORES, "invariance"]
 
 
-class Effect(NamedTuple):
-    """A mean paired difference and its 95% t interval. One seed has no interval."""
-
-    mean: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, differences: pd.Series) -> Effect:
-        seeds = differences.count()
-        margin = stdtrit(seeds - 1, 0.975) * differences.std() / seeds**0.5 if seeds > 1 else np.nan
-        return cls(differences.mean(), differences.mean() - margin, differences.mean() + margin)
-
-    @property
-    def verdict(self) -> str:
-        return "helps" if self.low > 0 else "hurts" if self.high < 0 else "inconclusive"
-
-    def __str__(self) -> str:
-        if np.isnan(self.mean):
-            return "not run"
-        if np.isnan(self.low):
-            return f"{100 * self.mean:+.1f} (one seed, no interval)"
-        doubt = ", inconclusive" * (self.verdict == "inconclusive")
-        return f"{100 * self.mean:+.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f}{doubt})"
-
-
-def family(row: Method) -> str:
-    if row.resample == "test":
+def family(method: Method) -> str:
+    if method.resample == "test":
         return "oracle"
-    if row.name in ("erm", "resampling") or row.name == "mixup" and not row.resample:
+    if method.name in ("erm", "resampling") or method.name == "mixup" and not method.resample:
         return "baselines"
-    if not (row.selective or row.name in ("lisa", "mixup")):
+    if not (method.selective or method.name in ("lisa", "mixup")):
         return "other methods"
     return (
-        "combinations" if row.resample else "selective mixup" if row.mix else "selective sampling"
+        "combinations"
+        if method.resample
+        else "selective mixup"
+        if method.mix
+        else "selective sampling"
     )
 
 
@@ -72,24 +54,31 @@ FAMILIES = (
 
 
 class Comparison:
-    def __init__(self, runs: list[Record], folder: Path = Path(), title: str = "") -> None:
-        self.shared, self.data = runs[0]["comparison"], runs[0]["data"]
+    def __init__(self, runs: list[Record], root: Path = Path(), question: str = "") -> None:
+        self.root, self.shared, self.data = root, runs[0]["comparison"], runs[0]["data"]
         self.scoring = pick(Scoring, self.shared)
-        self.title = title or self.shared["dataset"]
+        self.question = self.title = question or self.shared["dataset"]
+        if "folds" in self.shared:
+            self.title += f": {self.shared['test_domains']}"
         self.target = f"test_{self.scoring.target}"
         self.records = {run["run"]: run for run in runs}
-        self.all_runs = pd.DataFrame([results.summary(run, folder) for run in runs]).astype(
-            dict.fromkeys([*SCORES, "invariance"], float)
-        )
-        rows = sorted({pick(Method, run["method"]) for run in runs}, key=_table_order)
-        self.methods = {methods.label(row): row for row in rows}
+        summaries = pd.DataFrame([results.summary(run, root) for run in runs])
+        self.all_runs = summaries.astype(dict.fromkeys(NUMBERS, float))
+        trained = sorted({pick(Method, run["method"]) for run in runs}, key=_table_order)
+        self.methods = {methods.label(method): method for method in trained}
         self.runs = {label: _best_lr(group) for label, group in self.all_runs.groupby("label")}
-        self.means = pd.DataFrame(
-            {label: self.runs[label][[*SCORES, "invariance"]].mean() for label in self.methods}
-        ).T
-        self.spreads = pd.DataFrame(
-            {label: self.runs[label][[*SCORES, "invariance"]].std() for label in self.methods}
-        ).T
+        by_method = pd.concat(self.runs.values()).groupby("label")[NUMBERS]
+        self.means = by_method.mean().loc[list(self.methods)]
+        self.spreads = by_method.std().loc[list(self.methods)]
+
+    @property
+    def folder(self) -> Path:
+        words = (
+            files.slug(self.shared["dataset"]),
+            self.shared["model"],
+            files.digest(self.shared)[:6],
+        )
+        return self.root / "report" / "-".join(words)
 
     @property
     def metric_name(self) -> str:
@@ -110,78 +99,80 @@ class Comparison:
         """The label of a method; of several variants, the best on validation data."""
         matches = (
             label
-            for label, row in self.methods.items()
-            if (row.name, row.resample) == (name, resample)
-            and row.objective in ("cross_entropy", name)
+            for label, method in self.methods.items()
+            if (method.name, method.resample) == (name, resample)
+            and method.objective in ("cross_entropy", name)
         )
         return self.best(
             [label for label in matches if criterion in (None, self.methods[label].criterion)]
         )
 
-    @cached_property
-    def recommended(self) -> str | None:
-        return self.best(
-            [label for label, runs in self.runs.items() if "test" not in str(runs.saw.iloc[0])]
-        )
-
     def by_seed(self, label: str | None) -> pd.Series:
         return self.runs[label][self.target] if label in self.runs else pd.Series(dtype=float)
 
-    def gain(self, label: str) -> Effect:
-        return Effect.of(self.by_seed(label) - self.by_seed("erm"))
+    def like_erm(self, label: str) -> bool:
+        """Does it only sample, and just what ERM samples?"""
+        return self.of(label)[0].get("like_erm", False)
+
+    @cached_property
+    def sets(self) -> dict[str, Sets]:
+        """Empty if the outcomes of single rows are unknown. Intervals then cover only seeds."""
+        saved = self.data.get("sets", {})
+        found = {split: results.read_sets(self.root, name) for split, name in saved.items()}
+        return {split: one for split, one in found.items() if one and all(found.values())}
+
+    @cached_property
+    def samples(self) -> dict[tuple[str, str, bool], pd.DataFrame]:
+        """By split, method and whether it is tuned: see intervals.py."""
+        runs = pd.concat(self.runs.values()).dropna(subset="val")
+        records = [self.records[Path(name).stem] for name in runs.run]
+        selecting = "worst" if self.scoring.select == "worst" else "rows"
+        samples = {}
+        for split, column, score in (
+            ("val", "val", selecting),
+            ("test", self.target, self.scoring.target),
+        ):
+            measured = runs[[column, f"{column}_tuned"]].to_numpy().T[..., None]
+            moved = np.zeros_like(measured)
+            if self.sets and records:
+                moved = np.dstack(
+                    [moved, self._deviations(records, split, score).reshape(2, len(runs), -1)]
+                )
+            for tuned, label in itertools.product((False, True), self.methods):
+                own = (runs.label == label).to_numpy()
+                values = measured[int(tuned), own] + moved[int(tuned), own]
+                samples[split, label, tuned] = pd.DataFrame(values, runs.index[own])
+        return samples
+
+    def _deviations(self, records: list[Record], split: str, score: str) -> Array:
+        """Of all runs as trained, then of all runs tuned."""
+        metric = self.scoring.metric
+        packed = [run["outcomes"][kind][split] for kind in ("chosen", "tuned") for run in records]
+        distinct = {text: place for place, text in enumerate(dict.fromkeys(packed))}
+        outcomes = np.stack([results.unpack(text, metric) for text in distinct])
+        seed = int(files.digest(self.shared["fingerprint"], split), 16)  # folds draw apart
+        found = deviations(self.sets[split], score, outcomes, metric == "auroc", seed)
+        found = found[[distinct[text] for text in packed]]
+        if self.all_runs.seed.nunique() == 1:
+            found += [training_noise(run, split, score) for run in 2 * records]
+        return found
+
+    def sample(self, split: str, label: str | None, tuned: bool = False) -> pd.DataFrame:
+        return self.samples.get((split, str(label), tuned), pd.DataFrame({0: []}, dtype=float))
+
+    def gain(self, label: str, tuned: bool = False) -> Effect:
+        return gain(self.sample("test", label, tuned), self.sample("test", "erm"))
 
     @cached_property
     def attribution(self) -> list[dict[str, Any]]:
-        """Per criterion and way of mixing: total = resampling + mixing, on the seeds that all its
-        methods have.
-        """
-        found = []
-        plain = {label: one for label, one in self.methods.items() if not one.resample}
-        for mixed, sampled in _attribution_pairs(plain):
-            method = plain[str(mixed or sampled)]
-            labels = {"erm": _baseline(method, plain), "sampled": sampled, "mixed": mixed}
-            scores = pd.DataFrame({key: self.by_seed(label) for key, label in labels.items()})
-            scores = scores.dropna(axis=1, how="all").dropna().reindex(columns=list(labels))
-            parts = (
-                scores.mixed - scores.erm,
-                scores.sampled - scores.erm,
-                scores.mixed - scores.sampled,
-            )
-            if any(part.count() for part in parts):
-                about = {key: getattr(method, key) for key in ("mix", "alpha", "criterion")}
-                about |= {"loss": method.objective, "label": mixed or sampled}
-                found.append(
-                    about
-                    | dict(zip(EFFECTS, map(Effect.of, parts), strict=True))
-                    | {"seeds": len(scores)}
-                )
-        return found
-
-    def sentence(self) -> str:
-        complete = {
-            row["label"]: row
-            for row in self.attribution
-            if not np.isnan([row[key].mean for key in EFFECTS]).any()
-        }
-        if not (label := self.best(list(complete))):
-            return (
-                "No attribution yet: it needs erm, selective_sampling and selective_mixup on "
-                "one criterion and seed."
-            )
-        row = complete[label]
-        return (
-            f"{label}, the best mixing criterion on validation data, changes {self.target_name} "
-            f"by {row['total']} points "
-            f"against ERM: resampling accounts for {row['resampling']} and mixing for "
-            f"{row['mixing']}."
-        )
+        return attribute(self.methods, functools.partial(self.sample, "test"))
 
     def forecasts(self) -> list[dict[str, Any]]:
         """What the preview expected of each method, and what training showed."""
         expected = {
             label: self.of(label)[0]["forecast"]
-            for label, row in self.methods.items()
-            if row.resample != "test"
+            for label, method in self.methods.items()
+            if method.resample != "test"
         }
         gains = {
             label: self.gain(label)
@@ -190,9 +181,9 @@ class Comparison:
         }
         return [
             {"method": label, "mixed": bool(self.methods[label].mix), "preview": expected[label]}
-            | {"training": gain.verdict, "gain": gain.mean}
-            for label, gain in gains.items()
-            if not np.isnan(gain.low)
+            | {"training": effect.verdict, "gain": effect.mean}
+            for label, effect in gains.items()
+            if not np.isnan(effect.low)
         ]
 
     def problems(self) -> list[str]:
@@ -263,6 +254,31 @@ class Comparison:
         return pd.DataFrame(np.array(scores, float).mean(axis=0), steps, list(SCORES))
 
 
+def attribute(
+    known: dict[str, Method], sample: Callable[[str, bool], pd.DataFrame]
+) -> list[dict[str, Any]]:
+    """Per criterion and way of mixing, total = resampling + mixing: as trained, and all tuned."""
+    found = []
+    plain = {label: method for label, method in known.items() if not method.resample}
+    for mixed, sampled in _attribution_pairs(plain):
+        method = plain[str(mixed or sampled)]
+        labels = _baseline(method, plain), sampled, mixed
+        trained = [sample(str(label), False).index for label in labels]
+        seeds = functools.reduce(
+            pd.Index.intersection, filter(len, trained), trained[-1].union(trained[1])
+        )
+        effects = {}
+        for names, tuned in (EFFECTS, False), (TUNED_EFFECTS, True):
+            erm, apart, together = (sample(str(label), tuned).reindex(seeds) for label in labels)
+            parts = gain(together, erm), gain(apart, erm), gain(together, apart)
+            effects |= dict(zip(names, parts, strict=True))
+        if not np.isnan([effects[name].mean for name in EFFECTS]).all():
+            about = {key: getattr(method, key) for key in ("mix", "alpha", "criterion")}
+            about |= {"loss": method.objective, "label": mixed or sampled, "seeds": len(seeds)}
+            found.append(about | {"baseline": labels[0], "sampled": sampled} | effects)
+    return found
+
+
 def _loss(method: Method) -> tuple[Any, ...]:
     return method.objective, method.penalty, method.adjust
 
@@ -294,14 +310,14 @@ def _place(value: Any, order: list[Any]) -> int:
     return order.index(value) if value in order else len(order)
 
 
-def _table_order(row: Method) -> tuple[Any, ...]:
+def _table_order(method: Method) -> tuple[Any, ...]:
     criteria, resampling = [*CRITERIA, None], [None, *RESAMPLING]
     order = (
-        FAMILIES.index(family(row)),
-        _place(row.name, list(METHODS)),
-        resampling.index(row.resample),
+        FAMILIES.index(family(method)),
+        _place(method.name, list(METHODS)),
+        resampling.index(method.resample),
     )
-    return *order, _place(row.criterion, criteria), methods.label(row)
+    return *order, _place(method.criterion, criteria), methods.label(method)
 
 
 def _best_lr(runs: pd.DataFrame) -> pd.DataFrame:

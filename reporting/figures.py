@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from scipy.special import entr
 
 from common.names import natural_key
-from reporting import canvas
-from reporting.canvas import COLOURS, MARKERS, ROW, bars, family_keys, key, panels, short
-from reporting.comparisons import EFFECTS, Comparison, family, fit_line, share_tables
+from reporting import canvas, wording
+from reporting.answer import THRESHOLD, has_thresholds, name_of
+from reporting.canvas import COLOURS, ROW, bars, family_keys, key, panels, short
+from reporting.comparisons import EFFECTS, TUNED_EFFECTS, Comparison, family, fit_line, share_tables
+from reporting.recommendation import ERM, Candidate, Question
 
 MOST_PANELS, MOST_NAMED_COLUMNS = 48, 24
 
@@ -22,8 +25,80 @@ def families(comparison: Comparison) -> pd.Series:
     return pd.Series({label: family(row) for label, row in comparison.methods.items()})
 
 
-def attribution(comparison: Comparison) -> Figure | None:
-    if not (rows := comparison.attribution):
+def notable(question: Question) -> dict[str, Line2D]:
+    """The few methods that matter, each with its look and its name."""
+    comparison, mixing = question.first, question.best_mixing or {}
+    labels = [
+        "erm",
+        question.recommended.label if question.recommended else None,
+        *(comparison.find("resampling", by) for by in ("group", "class")),
+        mixing.get("label"),
+        mixing.get("sampled"),
+        comparison.find("lisa"),
+        comparison.find("resampling", "test"),
+    ]
+    known = [label for label in dict.fromkeys(labels) if label in comparison.methods]
+    looks = zip(known or comparison.methods, canvas.DISTINCT, "sD^vo<>*", strict=False)
+    return {
+        str(label): key(wording.name(comparison.methods[str(label)]), colour, marker)
+        for label, colour, marker in looks
+    }
+
+
+def _reference(comparison: Comparison, score: str) -> tuple[str, float] | None:
+    """The score of predicting one class for every row."""
+    for name, scores in comparison.data["references"].items():
+        return name, 100 * scores[score]
+    return None
+
+
+def answer(question: Question) -> Figure | None:
+    """The steps from ERM to the recommended method, or to its best rival if that is ERM."""
+    choice = question.highest if question.recommended == ERM else question.recommended
+    if not choice or ERM not in question.candidates:
+        return None
+    steps = [ERM]
+    if has_thresholds(question) and choice.label != "threshold":
+        steps.append(THRESHOLD)
+    twins = [row["sampled"] for row in question.attribution if row["label"] == choice.label]
+    steps += [Candidate(label) for label in filter(None, twins)]
+    steps = list(dict.fromkeys([*steps, Candidate(choice.label), choice]))
+
+    scores = 100 * np.array([question.score(one) for one in steps])
+    gains = [question.gain(one) for one in steps]
+    margins = 100 * np.array([one.high - one.mean for one in gains])
+    colours = ["#009e73" if one == question.recommended else "#bbbbbb" for one in steps]
+    legend = [key("recommended", "#009e73"), key("95% interval of the gain", "#333333", "", "-")]
+    scoring = question.first.scoring
+    references = [_reference(fold, scoring.target) for fold in question.folds]
+    if references[0]:
+        legend.append(key(references[0][0], "black", "", ":"))
+    names = [name_of(question, one) for one in steps]
+    figure, (axis,) = panels("", 1, (4.6, 1.5 * ROW * len(steps) + 0.1), names, legend, right=0.9)
+    bars(
+        axis,
+        np.arange(len(steps)),
+        scores,
+        colours,
+        scores - margins,
+        scores + margins,
+        thickness=1.1,
+    )
+    if references[0]:
+        level = np.mean([one[1] for one in references if one])
+        axis.axvline(level, color="black", linestyle=":", linewidth=1.2, clip_on=False, zorder=3)
+    for place, (score, margin, gain) in enumerate(
+        zip(scores, np.nan_to_num(margins), gains, strict=True)
+    ):
+        text = f"{score:.1f}" + (f" ({100 * gain.mean:+.1f})" if place else "")
+        axis.text(min(score + margin, 100) + 1, place, text, va="center")
+    axis.set(xlim=(0, 100), xlabel=f"test {wording.target(scoring)} (%)")
+    return figure
+
+
+def attribution(question: Question) -> Figure | None:
+    rows = question.attribution
+    if not rows:
         return None
     colours = ["#bbbbbb", COLOURS["selective sampling"], COLOURS["selective mixup"]]
     names = [
@@ -31,17 +106,31 @@ def attribution(comparison: Comparison) -> Figure | None:
         "resampling: selective sampling - ERM",
         "mixing: the rest",
     ]
+    legend, versions = list(map(key, names, colours)), {"as trained": EFFECTS}
+    if has_thresholds(question):
+        legend.append(key("what a tuned threshold alone gives ERM", "#d55e00", "", "--"))
+        versions["beyond that: every model with a tuned threshold"] = TUNED_EFFECTS
     labels = [row["label"].removeprefix("selective_mixup ") for row in rows]
-    title = f"{comparison.title}: where the gain over ERM comes from"
-    figure, (axis,) = panels(
-        title, 1, (6.4, 3 * ROW * len(rows) + 0.1), labels, list(map(key, names, colours))
-    )
-    for offset, effect, colour in zip((-0.26, 0, 0.26), EFFECTS, colours, strict=True):
-        mean, low, high = 100 * np.array([row[effect] for row in rows]).T
-        bars(axis, np.arange(len(rows)) + offset, mean, colour, low, high, thickness=0.72)
-    axis.locator_params(axis="x", nbins=8)
-    axis.axvline(0, color="black", linewidth=0.6)
-    axis.set_xlabel(f"points of {comparison.target_name}, with 95% intervals paired by seed")
+    title = f"{question.title}: where the gain over ERM comes from"
+    size = 6.8 / len(versions), 3 * ROW * len(rows) + 0.1
+    figure, axes = panels(title, len(versions), size, labels, legend, gap=0.25)
+    for axis, (heading, effects) in zip(axes, versions.items(), strict=True):
+        for offset, effect, colour in zip((-0.26, 0, 0.26), effects, colours, strict=True):
+            mean, low, high, _ = 100 * np.array([row[effect] for row in rows]).T
+            bars(axis, np.arange(len(rows)) + offset, mean, colour, low, high, thickness=0.72)
+        axis.axvline(0, color="black", linewidth=0.6)
+        axis.set(
+            title=heading,
+            xlabel=f"points of {wording.target(question.first.scoring)}, with 95% intervals",
+        )
+    if has_thresholds(question):
+        axes[0].axvline(
+            100 * question.gain(THRESHOLD).mean, color="#d55e00", linestyle="--", linewidth=1
+        )
+    limits = np.array([axis.get_xlim() for axis in axes])
+    for axis in axes:
+        axis.set_xlim(limits.min(), limits.max())
+        axis.locator_params(axis="x", nbins=7)
     return figure
 
 
@@ -52,13 +141,17 @@ def _bar_panels(
     if not columns:
         return None
     kinds = families(comparison)
+    reference = _reference(comparison, "worst")
+    legend = family_keys(kinds)
+    if reference and scale > 1:
+        legend.append(key(reference[0], "black", "", ":"))
     size = (2.3, ROW * len(kinds) + 0.1)
     figure, axes = panels(
         f"{comparison.title}: {title}",
         len(columns),
         size,
         list(kinds.index),
-        family_keys(kinds),
+        legend,
         gap=0.25,
     )
     for axis, (name, heading) in zip(axes, columns.items(), strict=True):
@@ -72,13 +165,15 @@ def _bar_panels(
             )
             axis.text(end + 0.015 * limit, row, text, va="center", size=7)
         axis.set(title=heading, xlabel=unit, xlim=(0, limit))
+        if name.startswith("test_") and (reference := _reference(comparison, name[5:])):
+            axis.axvline(reference[1], color="black", linestyle=":", linewidth=1, clip_on=False)
         if scale > 1:
             axis.set_xticks([tick for tick in axis.get_xticks() if tick <= min(100, limit)])
     return figure
 
 
-def scores(comparison: Comparison) -> Figure | None:
-    scoring = comparison.scoring
+def scores(question: Question) -> Figure | None:
+    comparison, scoring = question.first, question.first.scoring
     columns = {
         "id": "ID",
         "test_average": f"OOD: {short(scoring.average_name, 26)}",
@@ -93,7 +188,8 @@ def scores(comparison: Comparison) -> Figure | None:
     )
 
 
-def invariance(comparison: Comparison) -> Figure | None:
+def invariance(question: Question) -> Figure | None:
+    comparison = question.first
     return _bar_panels(
         comparison,
         "invariance",
@@ -145,84 +241,87 @@ def share_map(title: str, tables: dict[str, pd.DataFrame]) -> Figure:
     return figure
 
 
-def shares(comparison: Comparison) -> Figure:
+def shares(question: Question) -> Figure:
+    comparison = question.first
     return share_map(
         f"{comparison.title}: what each method sampled",
         share_tables(comparison.data, comparison.sampled),
     )
 
 
-def _dots(axis: Any, x: pd.Series, y: pd.Series, kinds: pd.Series) -> None:
-    for name, colour in COLOURS.items():
-        if (chosen := (kinds[x.index] == name).to_numpy()).any():
-            size = 8 if name == "oracle" else 3.5
+def _dots(axis: Any, x: pd.Series, y: pd.Series, looks: dict[str, Line2D]) -> None:
+    for label, look in looks.items():
+        if label in x.index:
             axis.plot(
-                x.to_numpy()[chosen],
-                y.to_numpy()[chosen],
-                MARKERS[name],
-                color=colour,
-                markersize=size,
+                x[label],
+                y[label],
+                look.get_marker(),
+                color=look.get_color(),
+                markersize=5,
                 alpha=0.85,
             )
 
 
-def _against(comparison: Comparison, measure: str, description: str) -> Figure | None:
-    x, y, kinds = (
-        comparison.per_domain[measure],
-        100 * comparison.per_domain["score"],
-        families(comparison),
-    )
+def _against(question: Question, measure: str, description: str) -> Figure | None:
+    comparison, looks, blue = question.first, notable(question), COLOURS["selective sampling"]
+    x, y = comparison.per_domain[measure], 100 * comparison.per_domain["score"]
     domains = [domain for domain in y if y[domain].count() and x[domain].count()]
     if len(y) < 3 or not domains:
         return None
-    shown = f" (the first {MOST_PANELS} of {len(domains):,})" * (len(domains) > MOST_PANELS)
+    title = f"{comparison.title}: by test domain"
+    if len(domains) > MOST_PANELS:
+        title, domains = (
+            f"{title} (the first {MOST_PANELS} of {len(domains):,})",
+            domains[:MOST_PANELS],
+        )
     legend = [
-        *family_keys(kinds, shapes=True),
-        key("fit to selective sampling", COLOURS["selective sampling"], "", "-"),
+        *looks.values(),
+        key("selective sampling on each criterion, and its fit", blue, ".", "-"),
     ]
-    title, domains = f"{comparison.title}: by test domain{shown}", domains[:MOST_PANELS]
+    columns = max(4, round(len(domains) ** 0.5))
     figure, axes = panels(
-        title,
-        len(domains),
-        (1.9, 1.6),
-        legend=legend,
-        columns=max(4, round(len(domains) ** 0.5)),
-        bottom=0.6,
+        title, len(domains), (max(1.9, 6.4 / max(len(domains), 2)), 1.6), legend=legend, columns=columns, bottom=0.6
     )
-    sampling = kinds[x.index] == "selective sampling"
+    sampling = families(comparison)[x.index] == "selective sampling"
     for axis, domain in zip(axes, domains, strict=True):
-        _dots(axis, x[domain], y[domain], kinds)
+        _dots(axis, x[domain], y[domain], looks)
+        axis.plot(
+            x[domain][sampling].to_numpy(),
+            y[domain][sampling].to_numpy(),
+            ".",
+            color=blue,
+            markersize=3,
+        )
         heading = short(comparison.data["scored"]["test"]["domains"][domain], 20)
         if line := fit_line(x[domain][sampling], y[domain][sampling]):
+            slope, intercept, correlation = line
             ends = x[domain][sampling].agg(["min", "max"]).to_numpy()
-            axis.plot(
-                ends, line[0] * ends + line[1], color=COLOURS["selective sampling"], linewidth=1
-            )
-            heading += f"   r = {line[2]:.2f}"
+            axis.plot(ends, slope * ends + intercept, color=blue, linewidth=1)
+            heading += f"   r = {correlation:.2f}"
         axis.set_title(heading)
         axis.locator_params(nbins=3)
     width, height = figure.get_size_inches()
     figure.supxlabel(description, size=canvas.FONT, y=0.1 / height)
-    figure.supylabel(f"{comparison.metric_name} (%)", size=canvas.FONT, x=0.05 / width)
+    figure.supylabel(f"{comparison.metric_name} (%)", size=canvas.FONT, x=0.05 / width, y=1.4 / height)
     return figure
 
 
-def divergence(comparison: Comparison) -> Figure | None:
+def divergence(question: Question) -> Figure | None:
     return _against(
-        comparison, "divergence", "KL(the test domain's classes || the sampled classes), in nats"
+        question, "divergence", "KL(the test domain's classes || the sampled classes), in nats"
     )
 
 
-def distance(comparison: Comparison) -> Figure | None:
+def distance(question: Question) -> Figure | None:
     return _against(
-        comparison,
+        question,
         "distance",
         "mean distance from a test example to its nearest sampled training example",
     )
 
 
-def drift(comparison: Comparison) -> Figure | None:
-    data = comparison.data
+def drift(question: Question) -> Figure | None:
+    comparison, data = question.first, question.first.data
     if len(data["domains"]) < 2:
         return None
     cells = pd.concat(map(pd.DataFrame, data["groups"].values()))
@@ -268,57 +367,30 @@ def drift(comparison: Comparison) -> Figure | None:
     return figure
 
 
-def tradeoff(comparison: Comparison) -> Figure | None:
-    means, kinds = 100 * comparison.means, families(comparison)
+def tradeoff(question: Question) -> Figure | None:
+    comparison, looks = question.first, notable(question)
+    means = 100 * comparison.means
     if means["id"].count() < 2:
         return None
-    rings = {"erm": "s", comparison.recommended: "o"}
-    style: dict[str, Any] = {"markersize": 10, "fillstyle": "none"}
-    rings = {label: marker for label, marker in rings.items() if label in kinds}
-    legend = family_keys(kinds, shapes=True)
-    legend += [
-        key("recommended" if marker == "o" else "ERM", "black", marker, **style)
-        for marker in rings.values()
-    ]
-    figure, axes = panels(f"{comparison.title}: ID against OOD", 2, (3.0, 2.6), legend=legend)
+    figure, axes = panels(
+        f"{comparison.title}: ID against OOD", 2, (3.4, 2.6), legend=[*looks.values()]
+    )
     for axis, name in zip(axes, ("average", "worst"), strict=True):
-        _dots(axis, means["id"], means[f"test_{name}"], kinds)
-        for label, marker in rings.items():
-            axis.plot(
-                means["id"][label], means[f"test_{name}"][label], marker, color="black", **style
-            )
-        axis.set(
-            xlabel=f"ID {comparison.metric_name} (%)",
-            title=f"OOD: {getattr(comparison.scoring, name + '_name')} (%)",
-        )
+        _dots(axis, means["id"], means[f"test_{name}"], looks)
+        axis.set_xlabel(f"ID {comparison.metric_name} (%)")
+        axis.set_title(f"OOD: {getattr(comparison.scoring, name + '_name')} (%)")
     return figure
 
 
-def curves(comparison: Comparison) -> Figure:
-    kinds = families(comparison)
-    legend = [
-        *family_keys(kinds),
-        key("ERM", COLOURS["baselines"], "", "--"),
-        key("recommended", "#4d4d4d", "", "-", lw=2.4),
-    ]
-    figure, axes = panels(
-        f"{comparison.title}: learning curves, mean over seeds", 2, (3.0, 2.6), legend=legend
-    )
-    for label, kind in kinds.items():
-        curve, marked = 100 * comparison.curve(label), label in ("erm", comparison.recommended)
-        style = {
-            "linewidth": 2.4 if marked else 0.7,
-            "linestyle": "--" if label == "erm" else "-",
-            "zorder": 2 + marked,
-        }
+def curves(question: Question) -> Figure:
+    comparison, looks = question.first, notable(question)
+    title = f"{comparison.title}: learning curves, mean over seeds"
+    figure, axes = panels(title, 2, (3.4, 2.6), legend=[*looks.values()])
+    for label, look in looks.items():
+        curve = 100 * comparison.curve(label)
+        style = {"color": look.get_color(), "marker": look.get_marker(), "markevery": [-1]}
         for axis, name in zip(axes, ("val", comparison.target), strict=True):
-            axis.plot(
-                curve.index,
-                curve[name].to_numpy(),
-                color=COLOURS[kind],
-                marker="." * (len(curve) == 1),
-                **style,
-            )
+            axis.plot(curve.index, curve[name].to_numpy(), linewidth=1.2, markersize=5, **style)
     axes[0].set(xlabel="step", title="validation score (%)")
     axes[1].set(xlabel="step", title=f"{comparison.target_name} (%)")
     return figure
@@ -345,14 +417,26 @@ def degree_of_shift(title: str, unit: str, cells: pd.DataFrame) -> Figure:
     return figure
 
 
-FIGURES: dict[Callable[[Comparison], Figure | None], str] = {
-    attribution: "Attribution",
-    scores: "Scores",
-    shares: "Sampled shares, anchors and partners averaged",
-    divergence: "Score against class divergence",
-    distance: "Score against input distance",
-    drift: "Class balance by domain",
-    tradeoff: "ID against OOD",
-    curves: "Learning curves, before any correction of the last layer",
-    invariance: "Invariance: the mean KL divergence between domains' features, within each class",
+class Kind(NamedTuple):
+    plot: Callable[[Question], Figure | None]
+    caption: str = ""  # of a diagnostic, which is drawn for single comparisons only
+
+
+FIGURES = {
+    "answer": Kind(answer),
+    "attribution": Kind(attribution),
+    "scores": Kind(scores, "Scores"),
+    "shares": Kind(shares, "Sampled shares, anchors and partners averaged"),
+    "divergence": Kind(divergence, "Score against class divergence"),
+    "distance": Kind(distance, "Score against input distance"),
+    "drift": Kind(drift, "Class balance by domain"),
+    "tradeoff": Kind(tradeoff, "ID against OOD"),
+    "curves": Kind(curves, "Learning curves, before any correction of the last layer"),
+    "invariance": Kind(
+        invariance, "The mean KL divergence between domains' features, within each class"
+    ),
 }
+
+
+def wanted_for(question: Question) -> list[str]:
+    return [name for name, kind in FIGURES.items() if len(question.folds) == 1 or not kind.caption]

@@ -1,6 +1,7 @@
 """The report, the preview and the theory page."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import analysis
 from common import results as result_files
 from common.metrics import Scorer
 from inputs.tensors import Vectors
+from reporting import loading
 from reporting import figures, published, report, theory
 from reporting.comparisons import Comparison
 from training import diagnostics
@@ -36,9 +38,10 @@ def rewrite(record):
     result_files.write(Path("results"), record)
 
 
-def test_attribution_is_the_paired_t_interval(no_figures, capsys):
+def test_without_rows_attribution_is_the_paired_t_interval_and_says_so(no_figures, capsys):
     run(PAIRED + " --seed 0 1 2 3")
     run(PAIRED + " --seed 4 --method erm")
+    shutil.rmtree("results/rows")
     text = analyse()
     runs, (row,) = (
         pd.read_csv("results/report/runs.csv"),
@@ -60,35 +63,18 @@ def test_attribution_is_the_paired_t_interval(no_figures, capsys):
         assert [row[f"{effect}_low"], row[f"{effect}_high"]] == pytest.approx(list(interval))
     assert row["total"] == pytest.approx(row["resampling"] + row["mixing"])
     assert f"resampling accounts for {100 * row['resampling']:+.1f}" in capsys.readouterr().out
+    assert row["intervals"] == "seeds only" and "over seeds only" in text
     assert "diff_class_same_domain (lr 0.002) is missing: seed 4" in text
 
 
-def test_choices_use_validation_scores_and_never_a_method_that_saw_test_data():
-    results = run(
-        "--dataset gaussian --method erm resampling label_shift --resample group test --lr 0.1 "
-        "0.01 --steps 2"
-    )
-    for record in results:
-        cheats = record["method"]["resample"] == "test" or record["method"]["correction"]
-        val = (
-            0.9
-            if cheats
-            else {None: 0.5, "group": 0.7}[record["method"]["resample"]] - record["lr"]
-        )
-        record["chosen"]["val"]["worst"], record["chosen"]["test"]["worst"] = val, 1 - val
-    comparison = Comparison(results)
-    assert comparison.recommended == "resampling by group"
-    assert comparison.runs["erm"].lr.tolist() == [0.01]
-
-
-def test_other_data_or_settings_are_never_averaged_and_one_seed_has_no_interval(no_figures):
+def test_other_data_or_settings_are_never_averaged(no_figures):
     for flags in ("", "--steps 100", "--data-seed 1", "--shift 2"):
         run(f"{PAIRED} {flags}")
     text = analyse()
     attribution = pd.read_csv("results/report/attribution.csv")
-    assert len(attribution) == 4 and attribution.total_low.isna().all()
-    assert "one seed, no interval" in text and "± 0.0" not in text
-    assert len({one.title for one in report.load(Path("results"))[0]}) == 4
+    assert len(attribution) == 4
+    assert "± 0.0" not in text
+    assert len({one.title for one in loading.load(Path("results"))[0]}) == 4
     assert "the degree of shift" in text
 
 
@@ -122,12 +108,12 @@ def test_every_figure_is_drawn_and_names_stay_text():
     text = analyse()
     (folder,) = Path("results/report").glob("cost*")
     for plot in figures.FIGURES:
-        assert (folder / f"{plot.__name__}.pdf").read_bytes().startswith(b"%PDF")
+        assert (folder / f"{plot}.pdf").read_bytes().startswith(b"%PDF")
         assert (
-            f"{folder.name}/{plot.__name__}.png" in text
-            and (folder / f"{plot.__name__}.png").exists()
+            f"{folder.name}/{plot}.png" in text
+            and (folder / f"{plot}.png").exists()
         )
-    assert r"| \$\\frac{\$ \| \_a\_ |" in text
+    assert r"| \$\\frac{\$ \| \_a\_ / Zürich |" in text
     assert (
         r"\$\textbackslash{}frac\{\$ \textbar{} \_a\_"
         in (folder / "sampled_classes.tex").read_text()
@@ -143,7 +129,7 @@ def test_a_figure_is_redrawn_only_when_its_runs_or_title_change_or_it_is_gone(mo
         assert "attribution.png" in analyse()
         return [file.read_bytes() != b"old" for file in Path("results/report").glob("*/*.png")]
 
-    monkeypatch.setattr(figures, "FIGURES", {figures.attribution: ""})
+    monkeypatch.setattr(figures, "FIGURES", {"attribution": figures.FIGURES["attribution"]})
     run(PAIRED)
     assert redrawn() == [True] and redrawn() == [False]
     record = run(PAIRED + " --seed 1")[0]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from helpers import people
 from helpers import REPO, command, copy_of_repo, predictions, read_results, run, save_npz, scores
 
 import analysis
@@ -174,10 +175,14 @@ def test_results_and_models_of_format_1_still_open():
     assert predictions(record, "results/rows.csv").p_yes.to_numpy() == pytest.approx(
         expected.p_yes, abs=1e-5
     )
+    people().to_csv("generated.csv", index=False)
+    run("--dataset generated.csv --label left --domain city --method lisa --model linear --steps 200")
     analysis.main([])
-    assert pd.read_csv("results/report/runs.csv").test_worst[0] == pytest.approx(
-        record["chosen"]["test"]["worst"]
-    )
+    runs = pd.read_csv("results/report/runs.csv").set_index("run")
+    released = runs.test_worst[str(Path(f"results/{record['run']}.json").absolute())]
+    assert len(runs) == 2 and released == pytest.approx(record["chosen"]["test"]["worst"])
+    text = Path("results/report/report.md").read_text()
+    assert "## generated, linear, defaults before 0.3" in text and "over seeds only" in text
 
 
 def test_a_released_run_keeps_its_name_when_a_setting_is_added():

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common import files, grid, hardware
-from common.metrics import Scorer, Scores, selection_score
+from common import files, hardware
+from common.metrics import Scores, selection_score
 from common.settings import Run
-from common.splits import VAL
 from methods import Array, Sampler
 from models import Stack
 from training import evaluation
@@ -46,12 +45,6 @@ def choose(job: Job, history: list[Evaluation]) -> Evaluation | None:
     return max((at for at in history if at["val"]), key=rank, default=None)
 
 
-def scorers_for(job: Job, runs: list[Run]) -> dict[str, Scorer]:
-    if runs[0].method.correction == "refit":
-        return job.scorers | {"val": Scorer(job.dataset, VAL, ~grid.refit_half(job.dataset))}
-    return job.scorers
-
-
 def resume_file(job: Job, runs: list[Run]) -> Path | None:
     """Where a slow run keeps its state at each evaluation."""
     slow = job.architecture.convolutional or not job.architecture.stacks
@@ -65,7 +58,6 @@ class Checkpoints:
 
     def __init__(self, job: Job, runs: list[Run], model: Stack, state: list[Tensor]) -> None:
         self.job, self.settings, self.model, self.seed = job, job.settings, model, runs[0].seed
-        self.scorers = scorers_for(job, runs)
         self.candidate = copy.deepcopy(model) if job.settings.averaging else model
         self.live, self.averaged = model.tensors(), self.candidate.tensors()
         self.kept = {name: value.clone() for name, value in self.live.items()}
@@ -113,7 +105,7 @@ class Checkpoints:
         if job.probing:
             scores["val"] = evaluation.validation_fit(self.candidate, job.inputs, job.dataset)
         else:
-            for split, scorer in self.scorers.items():
+            for split, scorer in job.scorers.items():
                 scores[split] = evaluation.score(self.candidate, job.inputs, scorer)
         for run, history in enumerate(self.history):
             history.append({"step": step} | {split: each[run] for split, each in scores.items()})

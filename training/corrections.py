@@ -1,10 +1,10 @@
-"""Changes to the last layer of a chosen checkpoint: a refit, or new class priors."""
+"""Changes to the last layer of a chosen checkpoint: a threshold, a refit, or new priors."""
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,30 +13,35 @@ from scipy.special import softmax
 
 from common.dataset import Dataset
 from common.forecast import recent_shares
-from common.grid import refit_half
+from common.grid import FOLDS
 from common.metrics import Scorer, selection_score
 from common.splits import TEST, VAL
-from inputs.tensors import Inputs
 from methods import Array, Sampler
-from models import Stack
-from training.evaluation import features_of
+from training.evaluation import outputs
+from training.thresholds import Tuner
 
-REFIT_STRENGTHS = (1.0, 0.1, 0.01, 0.001)  # scikit-learn's C
+REFIT_STRENGTHS = (0.001, 0.01, 0.1, 1.0)  # scikit-learn's C
+NEVER = -100  # the logit of a class that a refit has not seen
 EM_DOUBT = 0.1  # the validation shares count as this many target rows, per target row
 
 
 class Head(NamedTuple):
-    """One run's last layer, and a way to get its features of a split."""
+    """One run's last layer."""
 
     weight: Array
     bias: Array
-    features: Callable[[int], Array]
-
-    def logits(self, split: int) -> Array:
-        return self.features(split) @ self.weight.T + self.bias
+    held_out: Array  # (validation rows, classes): logits from fits that never saw the row
 
 
-Candidates = list[tuple[Array, Array]]  # weights and biases, for validation data to choose from
+@dataclass(frozen=True)
+class Context:
+    """What a correction may look at."""
+
+    dataset: Dataset
+    validation: Scorer
+    folds: Array  # of the validation rows
+    sampler: Sampler
+    features: Callable[[int], Array]  # of a split's rows
 
 
 def calibrate(logits: Array, labels: Array) -> tuple[float, Array]:
@@ -80,83 +85,73 @@ def label_shift(
     return factor, bias + np.log(ratio)
 
 
-def to_unlabelled_test_rows(head: Head, dataset: Dataset, _: Sampler) -> Candidates:
-    factor, bias = label_shift(head.logits(VAL), dataset.y[dataset.rows(VAL)], head.logits(TEST))
-    return [(factor * head.weight, factor * head.bias + bias)]
+def to_unlabelled_test_rows(head: Head, context: Context) -> Head:
+    test_logits = context.features(TEST) @ head.weight.T + head.bias
+    factor, bias = label_shift(head.held_out, context.validation.labels, test_logits)
+    return Head(factor * head.weight, factor * head.bias + bias, factor * head.held_out + bias)
 
 
-def to_recent_shares(head: Head, dataset: Dataset, sampler: Sampler) -> Candidates:
-    return [
-        (
-            head.weight,
-            head.bias + np.log(recent_shares(dataset) / np.maximum(sampler.class_shares, 1e-9)),
-        )
-    ]
+def to_recent_shares(head: Head, context: Context) -> Head:
+    sampled = np.maximum(context.sampler.class_shares, 1e-9)
+    offsets = np.log(recent_shares(context.dataset) / sampled)
+    return Head(head.weight, head.bias + offsets, head.held_out + offsets)
 
 
-def refit(head: Head, dataset: Dataset, _: Sampler) -> Candidates:
-    """Kirichenko et al. 2023: logistic regression on validation features, with each group weighted
-    equally.
+def with_offsets(head: Head, context: Context) -> Head:
+    """An offset on each class's logit, tuned for the target metric.
+
+    For two classes: a threshold.
     """
+    if context.dataset.scoring.metric == "auroc":
+        return head
+    tune = Tuner(head.held_out, context.validation, context.dataset.index.class_sizes)
+    held_out = head.held_out.copy()
+    for fold in range(FOLDS):
+        held_out[context.folds == fold] += tune(context.folds != fold)
+    return Head(head.weight, head.bias + tune(context.folds >= 0), held_out)
+
+
+def refit(head: Head, context: Context) -> Head:
+    """Kirichenko et al. 2023: logistic regression on validation features, groups weighted equally."""
     from sklearn.linear_model import LogisticRegression
 
-    labels, domains = dataset.y[dataset.rows(VAL)], dataset.domain[dataset.rows(VAL)]
-    rows = refit_half(dataset) & (labels < len(head.bias))
-    features, labels = head.features(VAL)[rows], labels[rows]
-    group, sizes = np.unique(
-        labels * len(dataset.domains) + domains[rows], return_inverse=True, return_counts=True
-    )[1:]
+    dataset, labels, features = context.dataset, context.validation.labels, context.features(VAL)
+    cells, learnable = dataset.cells[dataset.rows(VAL)], labels < len(head.bias)
     mean, std = features.mean(axis=0), features.std(axis=0)
     std = np.maximum(std, np.median(std) + 1e-6)
-    regression, candidates = LogisticRegression(warm_start=True, max_iter=50), []
-    for strength in sorted(REFIT_STRENGTHS):
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # a fit that stops early is still a fair candidate
-            regression.set_params(C=strength).fit(
-                (features - mean) / std, labels, (sizes.mean() / sizes)[group]
-            )
-        weight, bias = (
-            np.zeros_like(head.weight),
-            np.full_like(head.bias, -100),
-        )  # absent classes are never predicted
-        bias[regression.classes_], fitted = 0, regression.classes_[-len(regression.coef_) :]
-        weight[fitted] = regression.coef_ / std
-        bias[fitted] = regression.intercept_ - weight[fitted] @ mean
-        candidates.append((weight, bias))
-    return candidates
+    standardised = (features - mean) / std
 
+    def fits(rows: Array, strengths: Sequence[float]) -> Iterator[tuple[Array, Array]]:
+        _, group, sizes = np.unique(cells[rows], return_inverse=True, return_counts=True)
+        regression = LogisticRegression(warm_start=True, max_iter=50)
+        for strength in strengths:
+            with warnings.catch_warnings(action="ignore"):  # a fit that stops early is still fair
+                regression.C = strength
+                regression.fit(standardised[rows], labels[rows], (sizes.mean() / sizes)[group])
+            weight, bias = np.zeros_like(head.weight), np.full_like(head.bias, NEVER)
+            bias[regression.classes_] = 0
+            fitted = regression.classes_[-len(regression.coef_) :]  # two classes have one row
+            weight[fitted] = regression.coef_ / std
+            bias[fitted] = regression.intercept_ - weight[fitted] @ mean
+            yield weight, bias
 
-CORRECTIONS = {"refit": refit, "recent": to_recent_shares, "em": to_unlabelled_test_rows}
-
-
-@torch.no_grad()
-def apply(
-    model: Stack,
-    inputs: Inputs,
-    dataset: Dataset,
-    samplers: list[Sampler],
-    validation: Scorer,
-    runs: list[int],
-) -> None:
-    """Replaces these runs' heads with their corrections. Validation data picks among several."""
-
-    @functools.cache
-    def features(split: int) -> Array:
-        chunks = list(features_of(model, inputs, dataset.rows(split)))
-        return torch.cat(chunks, dim=1).cpu().expand(len(samplers), -1, -1).numpy()
-
-    def score(run: int, candidate: tuple[Array, Array]) -> tuple[float, float]:
-        logits = torch.from_numpy(features(VAL)[run] @ candidate[0].T + candidate[1]).T[None]
-        outputs = logits.log_softmax(1) if dataset.scoring.metric == "auroc" else logits.argmax(1)
-        return selection_score(dataset.scoring, validation(outputs.numpy())[0])
-
-    for run in runs:
-        weight, bias = model.weight[run], model.bias[run, :, 0]
-        own_features = functools.partial(lambda run, split: features(split)[run], run)
-        head = Head(weight.cpu().numpy(), bias.cpu().numpy(), own_features)
-        candidates = CORRECTIONS[str(samplers[run].method.correction)](head, dataset, samplers[run])
-        for tensor, value in zip(
-            (weight, bias), max(candidates, key=functools.partial(score, run)), strict=True
+    held_out = np.empty((len(REFIT_STRENGTHS), *head.held_out.shape), np.float32)
+    for fold in range(FOLDS):
+        left_out = context.folds == fold
+        for logits, (weight, bias) in zip(
+            held_out, fits(learnable & ~left_out, REFIT_STRENGTHS), strict=True
         ):
-            tensor.copy_(torch.from_numpy(value))
+            logits[left_out] = features[left_out] @ weight.T + bias
+    found = outputs(torch.tensor(held_out).mT, dataset.scoring.metric).numpy()
+    merits = [selection_score(dataset.scoring, scores) for scores in context.validation(found)]
+    best = merits.index(max(merits))
+    ((weight, bias),) = fits(learnable, REFIT_STRENGTHS[best : best + 1])
+    return Head(weight, bias, held_out[best])
+
+
+CORRECTIONS: dict[str, Callable[[Head, Context], Head]] = {
+    "offsets": with_offsets,
+    "refit": refit,
+    "recent": to_recent_shares,
+    "em": to_unlabelled_test_rows,
+}

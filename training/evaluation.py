@@ -44,23 +44,26 @@ def logits_of(model: Stack, inputs: Inputs, rows: slice) -> Array:
     return torch.cat(chunks, dim=2).cpu().numpy()
 
 
+def outputs(logits: Tensor, metric: str) -> Tensor:
+    """What a Scorer takes, from (runs, classes, rows). NaN where the logits are not finite."""
+    highest = logits.amax(1, keepdim=True)
+    nan_if_broken = highest * 0
+    if metric == "auroc":
+        return logits.log_softmax(1) + nan_if_broken  # ranks as probabilities do, with fewer ties
+    # This is argmax, which is slow off the last axis.
+    classes = logits.shape[1]
+    rank = torch.arange(classes, 0.0, -1, device=logits.device)[:, None]
+    return (classes + nan_if_broken[:, 0]) - logits.eq_(highest).mul_(rank).amax(1)
+
+
 @torch.no_grad()
 def score(model: Stack, inputs: Inputs, scorer: Scorer) -> list[Scores | None]:
     """Each run's scores, or None if its outputs are not finite."""
-    runs, classes, _ = model.weight.shape
-    outputs, zero_if_finite = [], torch.zeros(runs, device=model.weight.device)
-    rank = torch.arange(classes, 0.0, -1, device=model.weight.device)[:, None]
-    for features in features_of(model, inputs, scorer.span):
-        logits = model.logits(features)
-        highest = logits.amax(1, keepdim=True)
-        zero_if_finite += (highest * 0).sum((1, 2))
-        if scorer.scoring.metric == "auroc":
-            outputs.append(logits.log_softmax(1))  # ranks as probabilities do, with fewer ties
-        else:  # this is argmax, which is slow off the last axis
-            outputs.append(classes - logits.eq_(highest).mul_(rank).amax(1))
-    scores = scorer(torch.cat(outputs, dim=-1).nan_to_num_().cpu().numpy())
-    finite = zero_if_finite.isfinite().tolist()
-    return [run if sound else None for run, sound in zip(scores, finite, strict=True)]
+    chunks = features_of(model, inputs, scorer.span)
+    found = torch.cat([outputs(model.logits(chunk), scorer.scoring.metric) for chunk in chunks], -1)
+    values = found.cpu().numpy()
+    broken = np.isnan(values).reshape(len(values), -1).any(axis=1)
+    return [None if bad else scores for scores, bad in zip(scorer(values), broken, strict=True)]
 
 
 def validation_fit(model: Stack, inputs: Inputs, dataset: Dataset) -> list[Scores | None]:

@@ -11,7 +11,7 @@ import torch
 
 from common import hardware, results
 from common.dataset import Dataset
-from common.metrics import Scorer
+from common.metrics import Scorer, too_small_notes
 from common.options import Running
 from common.settings import Run, Settings
 from common.source_code import fingerprint
@@ -59,6 +59,12 @@ class Job:
     def scorers(self) -> dict[str, Scorer]:
         held_out = np.unique(self.dataset.split)[1:]
         return {SPLITS[split]: Scorer(self.dataset, split) for split in held_out}
+
+    def layouts(self) -> dict[str, Any]:
+        return {split: scorer.layout() for split, scorer in self.scorers.items()}
+
+    def notes(self) -> list[str]:
+        return too_small_notes(self.layouts(), self.dataset.classes, self.dataset.scoring)
 
     @cached_property
     def comparison(self) -> dict[str, Any]:

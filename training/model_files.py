@@ -49,17 +49,21 @@ class SavedModel(NamedTuple):
             tolerance = (
                 1e-3 if model.precision == "fp32" else 0.2
             )  # other hardware rounds otherwise
-            if (checks(model, shape)[0] - expected).norm() > tolerance * expected.norm():
+            found = model.logits(check_features(model, shape))[0]
+            if (found - expected).norm() > tolerance * expected.norm():
                 raise edited
         return model
 
 
 @torch.no_grad()
-def checks(model: Stack, shape: Sequence[int]) -> Tensor:
-    """Each run's logits for a few made-up inputs. If they ever differ, the model was edited."""
+def check_features(model: Stack, shape: Sequence[int]) -> Tensor:
+    """Of a few made-up inputs.
+
+    Their logits are saved: if those ever differ, the model was edited.
+    """
     batch = model.made_up_batch(shape)
     batch = batch.to(model.weight.device) if isinstance(batch, Tensor) else batch
-    return model.eval().logits(model.features(batch)).cpu()
+    return model.eval().features(batch)
 
 
 def write(folder: Path, saved: SavedModel) -> None:

@@ -6,7 +6,7 @@ import gc
 import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from common import files, hardware, parallel, results
+from common import files, grid, hardware, parallel, results
 from common.errors import Refusal
 from common.settings import Run
 from inputs.tensors import Images
@@ -91,12 +91,22 @@ def run(train: Train, job: Job, runs: list[Run]) -> Summaries:
     if todo:
         size = _size_of_run(job)
         fits = save == "auto" and len(runs) * size.model <= SAVE_ALL_BYTES
-        worker = Worker(train, job, Writer(job, set(mine) if fits else must_keep))
+        served: dict[Run, list[Run]] = {}
+        for one in todo:
+            served.setdefault(_uncorrected(one), []).append(one)
+        worker = Worker(train, job, Writer(job, served, set(mine) if fits else must_keep))
         _note_code(job, code)
-        summaries += _train_all(worker, todo, size.working, len(mine))
+        summaries += _train_all(worker, list(served), size.working, len(mine))
     else:
         _note_code(job, code)
     return summaries
+
+
+def _uncorrected(run: Run) -> Run:
+    """A correction comes after training, so all corrections of one run share its training."""
+    if not run.method.correction:
+        return run
+    return replace(run, method=grid.canonical(replace(run.method, correction=None, name="erm")))
 
 
 def _finished(job: Job, name: str, needs_model: bool) -> results.Record | None:
@@ -146,9 +156,7 @@ def pack(runs: list[Run], size: int, workers: int) -> list[list[Run]]:
     for one in runs:
         method = one.method
         loss = method.objective, method.penalty, method.adjust
-        alike.setdefault((one.lr, method.mix, method.alpha, loss, method.correction), []).append(
-            one
-        )
+        alike.setdefault((one.lr, method.mix, method.alpha, loss), []).append(one)
     size = min(size, math.ceil(len(runs) / workers))
     stacks = [
         [members[position] for position in positions]
