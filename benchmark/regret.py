@@ -17,7 +17,11 @@ from reporting.recommendation import ERM, Candidate, Question
 
 
 def choices(question: Question) -> dict[str, Candidate]:
-    allowed = [Candidate(label) for label, runs in question.first.runs.items() if "test" not in str(runs.saw.iloc[0])]
+    allowed = [
+        Candidate(label)
+        for label, runs in question.first.runs.items()
+        if "test" not in str(runs.saw.iloc[0])
+    ]
     return {
         "recommended": question.recommended or ERM,
         "highest on validation": max(allowed, key=lambda one: question.score(one, "val")),
@@ -40,12 +44,16 @@ def main(folder: str) -> None:
                     "below_erm": gain < 0,
                 }
             )
-    summary = pd.DataFrame(rows).groupby(["fraction", "rule"]).agg(
-        studies=("regret", "size"),
-        mean_regret=("regret", "mean"),
-        largest_regret=("regret", "max"),
-        below_erm=("below_erm", "sum"),
-        lowest_gain=("gain", "min"),
+    summary = (
+        pd.DataFrame(rows)
+        .groupby(["fraction", "rule"])
+        .agg(
+            studies=("regret", "size"),
+            mean_regret=("regret", "mean"),
+            largest_regret=("regret", "max"),
+            below_erm=("below_erm", "sum"),
+            lowest_gain=("gain", "min"),
+        )
     )
     print(summary.round(1).to_string())
 

@@ -56,7 +56,7 @@ def _why(question: Question, choice: Candidate) -> list[str]:
     if len(question.candidates) == 1 or not rival:
         return ["No other method was trained."]
     if choice == ERM and rival == ERM:
-        return ["No other method scored higher on validation data."]
+        return ["The validation data cannot tell that any other method helps: none scored higher."]
     if choice == ERM:
         lead = question.gain(rival, ERM, "val")
         return [

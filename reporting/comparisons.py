@@ -22,7 +22,7 @@ from common.results import SCORES, TUNED_SCORES, Record
 from methods import CRITERIA, METHODS, RESAMPLING, Array, Method
 from reporting.intervals import Effect, deviations, gain, training_noise
 
-EFFECTS = ("total", "resampling", "mixing")
+EFFECTS: tuple[str, ...] = ("total", "resampling", "mixing")
 TUNED_EFFECTS = tuple(f"{effect}_tuned" for effect in EFFECTS)
 NUMBERS = [*SCORES, *TUNED_SCORES, "invariance"]
 
@@ -267,7 +267,7 @@ def attribute(
         seeds = functools.reduce(
             pd.Index.intersection, filter(len, trained), trained[-1].union(trained[1])
         )
-        effects = {}
+        effects: dict[str, Effect] = {}
         for names, tuned in (EFFECTS, False), (TUNED_EFFECTS, True):
             erm, apart, together = (sample(str(label), tuned).reindex(seeds) for label in labels)
             parts = gain(together, erm), gain(apart, erm), gain(together, apart)

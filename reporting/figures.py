@@ -280,7 +280,12 @@ def _against(question: Question, measure: str, description: str) -> Figure | Non
     ]
     columns = max(4, round(len(domains) ** 0.5))
     figure, axes = panels(
-        title, len(domains), (max(1.9, 6.4 / max(len(domains), 2)), 1.6), legend=legend, columns=columns, bottom=0.6
+        title,
+        len(domains),
+        (max(1.9, 6.4 / max(len(domains), 2)), 1.6),
+        legend=legend,
+        columns=columns,
+        bottom=0.6,
     )
     sampling = families(comparison)[x.index] == "selective sampling"
     for axis, domain in zip(axes, domains, strict=True):
@@ -302,7 +307,9 @@ def _against(question: Question, measure: str, description: str) -> Figure | Non
         axis.locator_params(nbins=3)
     width, height = figure.get_size_inches()
     figure.supxlabel(description, size=canvas.FONT, y=0.1 / height)
-    figure.supylabel(f"{comparison.metric_name} (%)", size=canvas.FONT, x=0.05 / width, y=1.4 / height)
+    figure.supylabel(
+        f"{comparison.metric_name} (%)", size=canvas.FONT, x=0.05 / width, y=1.4 / height
+    )
     return figure
 
 

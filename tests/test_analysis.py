@@ -15,8 +15,7 @@ import analysis
 from common import results as result_files
 from common.metrics import Scorer
 from inputs.tensors import Vectors
-from reporting import loading
-from reporting import figures, published, report, theory
+from reporting import figures, loading, published, theory
 from reporting.comparisons import Comparison
 from training import diagnostics
 
@@ -109,10 +108,7 @@ def test_every_figure_is_drawn_and_names_stay_text():
     (folder,) = Path("results/report").glob("cost*")
     for plot in figures.FIGURES:
         assert (folder / f"{plot}.pdf").read_bytes().startswith(b"%PDF")
-        assert (
-            f"{folder.name}/{plot}.png" in text
-            and (folder / f"{plot}.png").exists()
-        )
+        assert f"{folder.name}/{plot}.png" in text and (folder / f"{plot}.png").exists()
     assert r"| \$\\frac{\$ \| \_a\_ / Zürich |" in text
     assert (
         r"\$\textbackslash{}frac\{\$ \textbar{} \_a\_"

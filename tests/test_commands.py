@@ -14,8 +14,17 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import people
-from helpers import REPO, command, copy_of_repo, predictions, read_results, run, save_npz, scores
+from helpers import (
+    REPO,
+    command,
+    copy_of_repo,
+    people,
+    predictions,
+    read_results,
+    run,
+    save_npz,
+    scores,
+)
 
 import analysis
 from common import parallel
@@ -176,7 +185,10 @@ def test_results_and_models_of_format_1_still_open():
         expected.p_yes, abs=1e-5
     )
     people().to_csv("generated.csv", index=False)
-    run("--dataset generated.csv --label left --domain city --method lisa --model linear --steps 200")
+    run(
+        "--dataset generated.csv --label left --domain city --method lisa --model linear "
+        "--steps 200"
+    )
     analysis.main([])
     runs = pd.read_csv("results/report/runs.csv").set_index("run")
     released = runs.test_worst[str(Path(f"results/{record['run']}.json").absolute())]

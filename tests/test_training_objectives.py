@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import by_label, load, run, save_npz, stack_for
+from helpers import by_label, run, save_npz, stack_for
 from scipy.special import softmax
 
-from common import grid
 from common.dataset import assemble
 from common.forecast import recent_shares
 from common.settings import Settings

@@ -112,7 +112,7 @@ def with_offsets(head: Head, context: Context) -> Head:
 
 
 def refit(head: Head, context: Context) -> Head:
-    """Kirichenko et al. 2023: logistic regression on validation features, groups weighted equally."""
+    """Kirichenko et al. 2023: logistic regression on validation rows, groups weighted equally."""
     from sklearn.linear_model import LogisticRegression
 
     dataset, labels, features = context.dataset, context.validation.labels, context.features(VAL)

@@ -30,7 +30,7 @@ class Tuner:
         self.set_count = len(needed)
         # Training leans toward the common classes, so the first direction is toward the rare ones.
         # For two classes there is no other.
-        self.first = np.float32([0, 1] if len(class_sizes) == 2 else -np.log(class_sizes))
+        self.first = np.array([0, 1] if len(class_sizes) == 2 else -np.log(class_sizes), np.float32)
         self.first_spans = self._spans(self.logits, self.first)
 
     def __call__(self, rows: Array) -> Array:
@@ -64,7 +64,7 @@ class Tuner:
         if len(ends) < 2:
             return 0.0
         midpoints = (ends[1:] + ends[:-1]) / 2
-        steps = np.union1d(midpoints[:: 1 + len(ends) // STEP_SIZES], np.float32([0]))
+        steps = np.union1d(midpoints[:: 1 + len(ends) // STEP_SIZES], np.zeros(1, np.float32))
 
         # Per set and step size, the rows that are right: of those wrong now, and of those right
         # now.
