@@ -31,10 +31,12 @@ from methods import WEIGHTS, Array, starts
 # a frozen encoder.
 KINDS = {
     "vectors": ("vectors", "table", "text", "image", "pixels"),
+    "table": ("table",),
     "images": ("image", "pixels"),
     "words": ("text", "codes"),
     "tokens": ("text",),
 }
+INPUT_VERSIONS = {"vectors": 2, "table": 2, "words": 2}  # see Settings.input_version
 USUAL = Training(
     optimizer="adam",
     weight_decay=0.0,
@@ -73,7 +75,8 @@ def model(name: str, reads: str, defaults: Training = USUAL, **traits: Any) -> C
     """
 
     def register(body: Any) -> Any:
-        MODELS[name] = Architecture(name, body, reads, defaults, **traits)
+        reading = Training(input_version=INPUT_VERSIONS.get(reads))
+        MODELS[name] = Architecture(name, body, reads, reading | defaults, **traits)
         return body
 
     return register

@@ -41,7 +41,7 @@ def find_model(run: str | Path, folder: Path) -> Path:
 
 
 def predict(run: str | Path, rows: Any, **options: Any) -> pd.DataFrame:
-    """predict.py from Python. Returns each row's label and class probabilities.
+    """predict.py from Python. Returns each row's label, class probabilities and number.
 
     `rows` is a path, a DataFrame, or an array like the x that the run was trained on. The options
     are the flags, as in `label_shift=True`. Bad input raises a Refusal.
@@ -49,7 +49,8 @@ def predict(run: str | Path, rows: Any, **options: Any) -> pd.DataFrame:
     values = _option_parser().parse_keywords(options)
     saved = model_files.read(find_model(run, values["results"]))
     settings, architecture = saved.settings, saved.architecture
-    raw = own_data.read_new_rows(rows, saved.recipe, pick(Spelling, values))
+    spelling = pick(Spelling, values)
+    raw, copied = own_data.read_new_rows(rows, saved.recipe, spelling, values["copy"] or [])
 
     device = hardware.pick_device(values["device"])
     hardware.configure()
@@ -67,6 +68,10 @@ def predict(run: str | Path, rows: Any, **options: Any) -> pd.DataFrame:
     classes = saved.about["classes"]
     table = pd.DataFrame(softmax(logits, axis=1), columns=[f"p_{name}" for name in classes])
     table.insert(0, "label", np.array(classes)[logits.argmax(axis=1)])
+    for name, column in copied.items():
+        taken = name in table or name == "row"
+        table[f"{name} (copied)" if taken else name] = column.array
+    table["row"] = copied.index + 1
     return table
 
 
@@ -74,6 +79,7 @@ def _option_parser() -> cli.Parser:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--label-shift", action="store_true", help="adapt to the class shares estimated from FILE")
+    add("--copy", nargs="+", action="extend", metavar="COL", help="columns to repeat in the output")
     add("--results", type=Path, default=Path("results"), help="where names are looked up")
     add("--device", default="auto")
     flags.add_spelling_flags(parser)
@@ -84,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = _option_parser()
     add = parser.add_argument
     add("run", metavar="RUN", help="a result file, its name, or its .safetensors file")
-    add("file", metavar="FILE", type=Path, help="a table of the model's inputs, or an .npz with x")
+    add("file", metavar="FILE", type=Path, help="a table, a folder of images, or an .npz with x")
     add("--output", type=Path, metavar="CSV", help="default: standard output")
     options = vars(parser.parse_args(argv))
     run, file, output = (options.pop(name) for name in ("run", "file", "output"))

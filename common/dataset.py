@@ -94,6 +94,7 @@ class Dataset:
     origin: str = "user"  # official, unofficial, embedded or user
     options: dict[str, Any] = field(default_factory=dict)  # the flags that shaped it
     notes: list[str] = field(default_factory=list)  # what the reader decided, for the user to check
+    styles: dict[str, str] = field(default_factory=dict)  # decimal mark or date order, by column
 
     def rows(self, split: int) -> slice:
         start, stop = np.searchsorted(self.split, np.array([split, split + 1], self.split.dtype))
@@ -118,6 +119,8 @@ class Dataset:
 
     def held_out(self, split: int) -> bool:
         """Do most of this split's rows come from domains that training never sees?"""
+        if self.training_domains_unknown:
+            return False
         return bool(np.mean(self.domain[self.rows(split)] >= len(self.index.domain_sizes)) > 0.5)
 
     @property
@@ -129,7 +132,7 @@ class Dataset:
     def ordered(self) -> bool:
         """Are the training domains periods, named by numbers or ISO dates?"""
         names = self.domains[: len(self.index.domain_sizes)]
-        period = re.compile(r"\d+(\.\d+|(-?[Qq]?\d+){1,2})?")
+        period = re.compile(r"\d+(\.\d+)?|\d{4}(-?[QqWw]?\d+){1,2}( [\d:]+)?")
         return len(names) > 1 and all(map(period.fullmatch, names))
 
     @cached_property
@@ -165,11 +168,14 @@ def fingerprint_inputs(inputs: Any, kind: str) -> str:
         return digest(inputs)
     if kind == "image":
         return digest(file_digests(inputs.iloc[:, 0]))
-    columns = [
-        digest(column.to_numpy() if column.dtype == float else column.tolist())
-        for _, column in inputs.items()
-    ]
+    columns = [digest(_hashable(column)) for _, column in inputs.items()]
     return digest([name_key(name) for name in inputs], columns)
+
+
+def _hashable(column: pd.Series) -> Any:
+    if column.dtype.kind == "M":
+        return column.to_numpy().view(np.int64)
+    return column.to_numpy() if column.dtype == float else column.tolist()
 
 
 def number_values(values: Any, in_training: Array) -> tuple[Array, list[str]]:

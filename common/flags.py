@@ -42,11 +42,17 @@ def add_spelling_flags(parser: ArgumentParser) -> None:
     add = _section(parser, "how a table is written")
     add("--encoding", "of a text file (default: utf-8)")
     add("--decimal", ". or , where a file leaves it ambiguous", of=".,", metavar="MARK")
+    add("--date-order", "whether 01/02/2024 starts with the day or the month", of=["dmy", "mdy"])
 
 
 def add_data_flags(parser: ArgumentParser, datasets: Iterable[str]) -> None:
     add = _section(parser, "data")
-    add("--dataset", f"a table, an .npz, or: {', '.join(datasets)}", many=True, metavar="NAME|FILE")
+    add(
+        "--dataset",
+        f"a table, an .npz, a folder of images, or: {', '.join(datasets)}",
+        many=True,
+        metavar="NAME|PATH",
+    )
     add("--data-dir", "holds the benchmarks (default: data)", type=Path, metavar="DIR")
     add("--cache-dir", "holds encoded features (default: cache)", type=Path, metavar="DIR")
     add("--fraction", "use this fixed random share of the rows", type=cli.fraction)
@@ -57,17 +63,24 @@ def add_data_flags(parser: ArgumentParser, datasets: Iterable[str]) -> None:
     add = _section(parser, "the columns of your own table", repeated="extend")
     add("--label", "the column to predict", metavar="COL")
     add("--positive", "make two classes: these labels against the rest", many=True, metavar="V")
-    add("--domain", "the column of domains", metavar="COL")
+    add("--domain", "the column of domains; several are crossed", many=True, metavar="COL")
+    add("--period", "make domains of the dates in --domain", of=["year", "quarter", "month"])
     add("--groups", "or 0/1 columns of groups that may overlap", many=True, metavar="COL")
     add("--split", "holds train, val and test (default: a random split)", metavar="COL")
-    add("--test-domains", "or hold these domains out for testing", many=True, metavar="V")
+    add(
+        "--test-domains",
+        "or test on these domains, or on each in turn",
+        many=True,
+        metavar="V|each",
+    )
+    add("--test-from", "or test on the rows from this date of --domain on", metavar="DATE")
     add("--keep-together", "rows that share this (a patient, say) stay in one split", metavar="COL")
     add("--text", "the input is this text (default: all other columns)", metavar="COL")
     add("--image", "or the image at this path", metavar="COL")
     add("--codes", "or the codes in these columns", many=True, metavar="COL")
     add("--drop", "columns to leave out", many=True, metavar="COL")
     add("--keep", "use these though they look like ids or leaks", many=True, metavar="COL")
-    add("--categorical", "numbers that are really categories", many=True, metavar="COL")
+    add("--categorical", "numbers or dates that are really categories", many=True, metavar="COL")
     add_spelling_flags(parser)
 
     add = _section(parser, "scoring (default: the dataset's rule)")

@@ -37,10 +37,12 @@ class Columns:
 
     label: str | None = None
     positive: Sequence[str] = ()
-    domain: str | None = None
+    domain: Sequence[str] = ()  # several columns are crossed
+    period: str | None = None
     groups: Sequence[str] = ()
     split: str | None = None
     test_domains: Sequence[str] = ()
+    test_from: str | None = None
     keep_together: str | None = None
     text: str | None = None
     image: str | None = None
@@ -50,7 +52,10 @@ class Columns:
     categorical: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for rivals in ("domain", "groups"), ("split", "test_domains"), ("text", "image", "codes"):
+        if isinstance(self.domain, str):
+            object.__setattr__(self, "domain", [self.domain])
+        splits = "split", "test_domains", "test_from"
+        for rivals in ("domain", "groups"), splits, ("text", "image", "codes"):
             named = [flag(name) for name in rivals if getattr(self, name)]
             if len(named) > 1:
                 raise Refusal(f"{named[0]} and {named[1]} cannot be used together")
@@ -62,6 +67,7 @@ class Spelling:
 
     encoding: str = "utf-8"
     decimal: str | None = None
+    date_order: str | None = None  # "dmy" or "mdy"
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class Source:
     columns: Columns = Columns()
     spelling: Spelling = Spelling()
     scoring: ScoringChanges = ScoringChanges()
+    folds: str | None = None  # shared by the sources that one `--test-domains each` makes
 
 
 @dataclass(frozen=True)
@@ -143,6 +150,7 @@ class Training:
     crop: str | None = None
     normalise: str | None = None
     precision: str | None = None
+    input_version: int | None = None
 
     def __or__(self, stronger: Training) -> Training:
         return replace(self, **given(stronger))

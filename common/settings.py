@@ -35,6 +35,7 @@ class Settings:
     fast_bias: bool = False  # the head's bias learns sqrt(features) times faster than its weights
     first_checkpoint: int = 0  # the earliest step that may be chosen
     clip: float | None = None  # the longest gradient
+    input_version: int = 1  # 2 ranks columns with outliers, and splits text that has no spaces
 
 
 @dataclass(frozen=True)

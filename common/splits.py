@@ -9,6 +9,11 @@ from methods import Array
 # ID is held-out rows of the training domains, where a benchmark has them.
 UNUSED, TRAIN, VAL, TEST, ID = -1, 0, 1, 2, 3
 SPLITS = ("train", "val", "test", "id")
+SPLIT_WORDS = {
+    **dict.fromkeys(["0", "train", "training"], TRAIN),
+    **dict.fromkeys(["1", "val", "valid", "validation", "dev"], VAL),
+    **dict.fromkeys(["2", "test", "testing"], TEST),
+}
 
 
 def random_split(strata: Array, shares: dict[int, float], data_seed: int) -> Array:

@@ -1,284 +1,278 @@
-"""A user's table or .npz file as a Dataset."""
+"""A user's table, image folder or arrays as a Dataset, and new rows for a saved model."""
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from common.dataset import MAX_CLASSES, Dataset, assemble, rarest_set
+from common.dataset import NO_DOMAIN, Dataset, assemble, fingerprint_inputs, rarest_set
 from common.errors import Refusal, few
-from common.names import match_name, name_key
+from common.files import digest
+from common.names import name_key, natural_key
 from common.options import Columns, Source, Spelling, flag, given
-from common.splits import TEST, TRAIN, UNUSED, VAL, random_split
-from inputs import columns
-from inputs.table_files import as_names, as_numbers, as_text, read_table
+from common.splits import TRAIN, UNUSED, VAL
+from inputs import arrays, columns, copies, folders, own_splits, roles, spelling
+from inputs.cells import as_text, is_missing
+from inputs.table_files import read_cells
 from methods import Array
 
-SPLIT_WORDS = {
-    **dict.fromkeys(["0", "train", "training"], TRAIN),
-    **dict.fromkeys(["1", "val", "valid", "validation", "dev"], VAL),
-    **dict.fromkeys(["2", "test", "testing"], TEST),
+EACH = "each"  # as --test-domains
+FOR_ANY_DATA = ("positive", "test_domains", "test_from", "period", "categorical")
+# What Dataset.options calls each flag.
+OPTION_NAMES = {
+    "label": "label_column",
+    "domain": "domain_column",
+    "groups": "domain_column",
+    "split": "split_column",
+    "text": "input_columns",
+    "image": "input_columns",
+    "codes": "input_columns",
+    "drop": "dropped",
+    "keep": "kept",
 }
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Any of a user's data as inputs, and a table of the columns that `asked` gives a role."""
+
+    inputs: Any
+    kind: str
+    frame: pd.DataFrame
+    asked: Columns
+    notes: list[str] = field(default_factory=list)
+    styles: dict[str, str] = field(default_factory=dict)
+
+
 def read(source: Source) -> Dataset:
-    """A user's file, DataFrame, or dict of arrays."""
-    data = source.dataset
-    path = Path(data) if isinstance(data, str | Path) else None
-    if isinstance(data, pd.DataFrame) or (path and path.suffix.lower() != ".npz"):
-        dataset = from_table(path or data, source)
-    elif path or isinstance(data, Mapping):
-        for option in given(source.columns):
-            raise Refusal(f"{flag(option)} is for tables; arrays have their own labels and splits")
-        dataset = from_arrays(path or data)
-    else:
-        raise Refusal("the data must be a name, a path, a DataFrame or a dict of arrays")
-    usual_name = path.name.lstrip(".").split(".")[0] if path else "data"
-    return replace(dataset, name=source.name or usual_name, source=str(path or "given from Python"))
+    rows = _rows(source)
+    frame, asked = rows.frame, rows.asked
+    labels = roles.labels(frame[asked.label], asked.positive, asked.label in asked.categorical)
+    classes = pd.factorize(labels)[0]
+    found = roles.domains(frame, asked, source.spelling.date_order)
+    domains, sets = found.names, None
+    if asked.groups:
+        shares = pd.DataFrame({name: roles.flags(frame[name]) for name in asked.groups})
+        sets = shares >= 0.5
+        domains = pd.Series(rarest_set(sets, np.ones(len(frame), bool)))  # only to stratify by
+
+    held_out = list(dict.fromkeys(map(found.match, asked.test_domains)))
+    outline = _outline(rows, found, held_out, source.data_seed)
+    strata = classes * len(frame) + pd.factorize(domains)[0]
+    owners = frame[asked.keep_together] if asked.keep_together else None
+
+    def deal(originals: Array) -> own_splits.Split:
+        return own_splits.complete(outline, strata, owners, originals, source.data_seed)
+
+    inputs, notes = rows.inputs, rows.notes
+    if rows.kind == "table":  # ids must be out before copies can be seen
+        in_training = deal(np.arange(len(frame))).split == TRAIN
+        inputs, types = columns.choose(inputs, in_training, asked.keep, asked.categorical)
+        notes = types + notes
+    originals = copies.originals(inputs, rows.kind)
+    split, units, split_notes = deal(originals)
+    if rows.kind == "table":
+        distinct = (split == TRAIN) & (originals == np.arange(len(frame)))
+        columns.refuse_leaks(inputs[distinct], classes[distinct], asked.keep)
+
+    if sets is not None:
+        domains = pd.Series(rarest_set(sets, split == TRAIN))
+        if shares[split == TRAIN].isna().all(axis=None):
+            domains[shares.isna().all(axis=1).to_numpy()] = NO_DOMAIN
+    elif is_missing(domains[split == TRAIN]).all() and not is_missing(domains[split == VAL]).all():
+        domains = domains.mask(is_missing(domains), NO_DOMAIN)
+    path = _path(source)
+    usual_name = path.resolve().name if path and path.is_dir() else path.name if path else "data"
+    return assemble(
+        *(inputs, rows.kind, labels, domains, split),
+        sets=sets,
+        units=units,
+        name=source.name or usual_name.lstrip(".").split(".")[0],
+        source=str(path or "given from Python"),
+        options=_options(source, held_out),
+        notes=notes + split_notes,
+        styles=rows.styles,
+    )
 
 
 def folds(source: Source) -> list[Source]:
-    return [source]
+    """With `--test-domains each`, a source for each domain. Otherwise the source itself."""
+    path = _path(source)
+    if list(source.columns.test_domains) != [EACH] or (path and not path.exists()):
+        return [source]
+    rows = _rows(source)
+    found = roles.domains(rows.frame, rows.asked, source.spelling.date_order)
+    names = sorted(set(found.names) - {NO_DOMAIN}, key=natural_key)
+    if len(names) < 2:
+        raise Refusal("--test-domains each needs at least two domains")
+    contents = fingerprint_inputs(rows.inputs, rows.kind), fingerprint_inputs(rows.frame, "table")
+    flags = _options(source, []), given(source.scoring), source.data_seed, source.fraction
+    shared = replace(source, folds=digest(contents, flags)[:8])
+    return [replace(shared, columns=replace(source.columns, test_domains=[one])) for one in names]
 
 
-def read_new_rows(rows: Any, recipe: dict[str, Any], spelling: Spelling) -> Any:
-    """The raw inputs that a saved model needs, from a path, a DataFrame or an array."""
-    rows = Path(rows) if isinstance(rows, str) else rows
-    if "shape" in recipe:
-        (x,) = read_arrays(rows if isinstance(rows, Path | Mapping) else {"x": rows}, ["x"])
-        if list(x.shape[1:]) != recipe["shape"]:
-            trained = tuple(recipe["shape"])
-            raise Refusal(f"rows of x have shape {x.shape[1:]}; the model was trained on {trained}")
-        return x
-    names, kind = recipe["columns"], recipe["kind"]
-    if not isinstance(rows, Path | pd.DataFrame):
-        raise Refusal(f"this model reads a table with the columns {few(names)}")
-    frame = read_table(rows, names, () if kind == "table" else names, spelling)
-    return frame[names] if kind == "table" else input_columns(frame, names, kind, rows)
+def _path(source: Source) -> Path | None:
+    return Path(source.dataset) if isinstance(source.dataset, str | Path) else None
 
 
-def read_arrays(source: Path | Mapping[str, Any], names: list[str]) -> list[Array]:
-    """The named arrays of an .npz or a dict.
+def _options(source: Source, held_out: list[str]) -> dict[str, str]:
+    """The flags that shaped the data, in words."""
+    flags = given(source.columns) | {"test_domains": held_out, "folds": source.folds}
+    return {
+        OPTION_NAMES.get(name, name): value if isinstance(value, str) else ", ".join(value)
+        for name, value in flags.items()
+        if value
+    }
 
-    The first is the inputs, in a type that models take.
-    """
-    path = source if isinstance(source, Path) else "the arrays"
-    try:
-        with ExitStack() as stack:
-            if isinstance(source, Path):
-                stack.enter_context(zipfile.ZipFile(source))  # or numpy would try it as a pickle
-            arrays = stack.enter_context(np.load(source)) if isinstance(source, Path) else source
-            if absent := [name for name in names if name not in arrays]:
-                raise Refusal(f"{path} has no array {absent[0]!r}; it needs {', '.join(names)}")
-            x, *others = (np.asarray(arrays[name]) for name in names)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Refusal(f"cannot read {path} as an .npz of numbers and strings: {error}") from error
-    if x.ndim not in (2, 4) or x.dtype.kind not in "biuf" or not x.size:
+
+def _outline(
+    rows: Rows, domains: roles.Domains, held_out: list[str], data_seed: int
+) -> own_splits.Outline:
+    asked = rows.asked
+    if held_out:
+        return own_splits.holding_out(domains.names.isin(held_out), f"on {', '.join(held_out)}")
+    if asked.test_from and domains.times is not None:
+        return _future(domains.times, domains.moment(asked.test_from), asked.test_from)
+    if asked.split:
+        return own_splits.by_column(rows.frame[asked.split])
+    return own_splits.at_random(len(rows.frame), data_seed)
+
+
+def _future(times: pd.Series, start: pd.Timestamp, written: str) -> own_splits.Outline:
+    if pd.isna(start):
+        raise Refusal(f"--test-from {written} is not a date such as 2024-01-31")
+    if not times.min() < start <= times.max():
         raise Refusal(
-            f"x in {path} must be numbers, n x d or n x channels x h x w, not {x.dtype} of shape "
-            f"{x.shape}"
+            f"--test-from {written} leaves nothing to train or to test on: the dates run from "
+            f"{times.min().date()} to {times.max().date()}"
         )
-    if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4:
-        raise Refusal(
-            f"x in {path} has shape {x.shape}, with channels last; save x.transpose(0, 3, 1, 2)"
-        )
-    if x.ndim == 2 or x.dtype != np.uint8:
-        with np.errstate(over="ignore", invalid="ignore"):
-            x = np.ascontiguousarray(x, np.float32)
-            finite = np.isfinite(x.reshape(len(x), -1).sum(axis=1))
-        if not finite.all():
-            raise Refusal(f"x in {path} is NaN, infinite or too large in row {finite.argmin()}")
-    for name, values in zip(names[1:], others, strict=True):
-        if values.shape not in ((len(x),), (len(x), 1)):
-            raise Refusal(f"{name} in {path} has shape {values.shape}, but x has {len(x)} rows")
-        if values.dtype.kind == "f" and np.isnan(values).any():
-            raise Refusal(f"{name} in {path} is missing (NaN) in row {np.isnan(values).argmax()}")
-    return [
-        x,
-        *(
-            values.ravel().astype(str) if values.dtype.kind == "S" else values.ravel()
-            for values in others
-        ),
-    ]
+    outline = own_splits.holding_out(times >= start, f"from {start.date()} on")
+    if not (undated := times.isna().to_numpy()).any():
+        return outline
+    outline.split[undated] = UNUSED
+    return outline._replace(note=f"{outline.note}\nLeft out: {undated.sum():,} rows with no date")
 
 
-def from_arrays(source: Path | Mapping[str, Any]) -> Dataset:
-    x, y, domain, split = read_arrays(source, ["x", "y", "domain", "split"])
-    if not (known := np.isin(split, [TRAIN, VAL, TEST])).all():
-        raise Refusal(
-            f"the array split holds {split[~known][0].item()!r}; use 0 train, 1 validation, 2 test"
-        )
-    return assemble(x, "vectors" if x.ndim == 2 else "pixels", y, domain, split)
+def _rows(source: Source) -> Rows:
+    data, asked = _path(source) or source.dataset, source.columns
+    if isinstance(data, Path) and data.is_dir():
+        frame, notes = folders.as_table(data)
+        inputs = _image_paths(frame[["image"]], data)
+        rows = Rows(inputs, "image", frame, _fixed_roles(asked, frame, "class"), notes)
+    elif isinstance(data, Mapping) or (isinstance(data, Path) and data.suffix.lower() == ".npz"):
+        x, frame = arrays.read(data, ["y"], ["domain", "split"])
+        kind = "vectors" if x.ndim == 2 else "pixels"
+        rows = Rows(x, kind, frame, _fixed_roles(asked, frame, "y"))
+        if rows.asked.split and not (own_splits.by_column(frame.split).split == VAL).any():
+            raise Refusal("the validation split is empty")
+    elif isinstance(data, Path | pd.DataFrame):
+        rows = _table_rows(data, asked, source.spelling)
+    else:
+        raise Refusal("the data must be a name, a path, a DataFrame or a dict of arrays")
+    for option in ("test_domains", "test_from", "period"):
+        if getattr(asked, option) and not rows.asked.domain:
+            needed = "--domain" if asked.label else "data that has domains"
+            raise Refusal(f"{flag(option)} needs {needed}")
+    return rows
 
 
-def from_table(path: Path | pd.DataFrame, source: Source) -> Dataset:
-    asked = source.columns
+def _fixed_roles(asked: Columns, frame: pd.DataFrame, label: str) -> Columns:
+    """For arrays and folders. Holding domains out replaces a split of their own."""
+    for option in given(asked):
+        if option not in FOR_ANY_DATA:
+            raise Refusal(f"{flag(option)} is for tables; arrays and folders name their own parts")
+    has_split = "split" in frame and not (asked.test_domains or asked.test_from)
+    domain = ["domain"] if "domain" in frame else []
+    return replace(asked, label=label, domain=domain, split="split" if has_split else None)
+
+
+def _table_rows(table: Path | pd.DataFrame, asked: Columns, written: Spelling) -> Rows:
     if not asked.label:
         raise Refusal("say which column to predict, with --label")
     kind = "text" if asked.text else "image" if asked.image else "codes" if asked.codes else "table"
-    named_inputs = list(asked.codes) or [name for name in (asked.text, asked.image) if name]
-    roles = [name for name in (asked.label, asked.domain, asked.split, asked.keep_together) if name]
-    set_aside = [*roles, *asked.groups, *asked.drop]
-    if asked.label in [*roles[1:], *asked.groups, *named_inputs]:
+    named_inputs = list(asked.codes) or list(filter(None, [asked.text, asked.image]))
+    other_roles = list(
+        filter(None, [*asked.domain, *asked.groups, asked.split, asked.keep_together])
+    )
+    if asked.label in [*other_roles, *named_inputs]:
         raise Refusal(
             f"the label column {asked.label!r} cannot also be an input, a domain or a split"
         )
-    wanted = [*set_aside, *named_inputs, *asked.keep, *asked.categorical]
-    frame = read_table(path, wanted, [*roles, *named_inputs], source.spelling)
-
-    labels = _labels(frame[asked.label], asked.label, asked.positive)
-    sets = (
-        pd.DataFrame({name: columns.as_flags(frame[name], name) for name in asked.groups})
-        if asked.groups
-        else None
-    )
-    if sets is not None:
-        domains = pd.Series(
-            rarest_set(sets, np.ones(len(frame), bool))
-        )  # for now, only to stratify the split
-    else:
-        domains = (
-            _names(frame[asked.domain]).replace("", "(missing)")
-            if asked.domain
-            else pd.Series("all", frame.index)
+    with_role = [asked.label, *other_roles]
+    wanted = [*with_role, *named_inputs, *asked.drop, *asked.keep, *asked.categorical]
+    cells = read_cells(table, wanted, written.encoding)
+    cells, notes = spelling.without_totals(cells, named_inputs)
+    frame = cells.frame(with_role)
+    if kind != "table":
+        notes = [f"Input ({kind}): {', '.join(named_inputs)}", *notes]
+        return Rows(
+            _named_inputs(cells.frame(named_inputs), kind, table), kind, frame, asked, notes
         )
-    split, notes = _split(frame, labels, domains, asked, source.data_seed)
-    if not (split == TRAIN).any():
-        raise Refusal("the training split is empty")
-    if sets is not None:
-        domains = pd.Series(rarest_set(sets, split == TRAIN))
-
-    if kind == "table":
-        candidates = frame[
-            [
-                name
-                for name in frame
-                if name not in set_aside or name in asked.keep and name != asked.label
-            ]
-        ]
-        codes = pd.factorize(labels)[0]
-        inputs, typing = columns.type_columns(
-            candidates, split == TRAIN, codes, asked.keep, asked.categorical
-        )
-    else:
-        inputs, typing = (
-            input_columns(frame, named_inputs, kind, path),
-            [f"Input ({kind}): {', '.join(named_inputs)}"],
-        )
-    return assemble(inputs, kind, labels, domains, split, sets=sets, notes=typing + notes)
+    unused = {*other_roles, *asked.drop} - set(asked.keep) | {asked.label}
+    candidates = [name for name in cells.columns if name not in unused]
+    inputs, styles = spelling.interpret(cells, candidates, asked.categorical, written)
+    return Rows(inputs, kind, frame, asked, notes, styles)
 
 
-def input_columns(
-    frame: pd.DataFrame, names: list[str], kind: str, table: Path | pd.DataFrame
-) -> pd.DataFrame:
+def _named_inputs(frame: pd.DataFrame, kind: str, table: Path | pd.DataFrame) -> pd.DataFrame:
     """Text, codes or image paths. A relative path starts at the table's folder."""
-    inputs = pd.DataFrame({name: as_text(frame[name]) for name in names})
-    if kind == "image":
-        if (blank := inputs[names[0]] == "").any():
-            raise Refusal(f"data row {blank.idxmax() + 1} has no image path")
-        folder = table.absolute().parent if isinstance(table, Path) else Path.cwd()
-        inputs[names[0]] = [str(folder / name.replace("\\", "/")) for name in inputs[names[0]]]
-    return inputs
+    inputs = pd.DataFrame({name: as_text(column) for name, column in frame.items()})
+    if kind != "image":
+        return inputs
+    names = inputs.iloc[:, 0].str.replace("\\", "/")
+    if (blank := names == "").any():
+        raise Refusal(f"data row {blank.idxmax() + 1} has no image path")
+    return _image_paths(names.to_frame(), table.parent if isinstance(table, Path) else Path())
 
 
-def _names(column: pd.Series) -> pd.Series:
-    """Labels or domains as text.
-
-    A column of whole numbers reads the same when saved as 1.0 or 1,0.
-    """
-    text = as_names(column)
-    whole = text.drop_duplicates().str.fullmatch(r"(-?\d+([.,]00?)?)?").all()
-    return text.str.replace(r"[.,]0+$", "", regex=True) if whole else text
+def _image_paths(names: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    start = folder.absolute()
+    return names.map(lambda name: str(start / name))
 
 
-def _labels(column: pd.Series, name: str, positive: Sequence[str]) -> pd.Series:
-    labels = _names(column)
-    distinct = labels.drop_duplicates()
-    if len(distinct) > MAX_CLASSES and not positive:
-        raise Refusal(
-            f"the label {name!r} has {len(distinct):,} classes; the limit is {MAX_CLASSES:,}"
-        )
-    values, strays = as_numbers(distinct)
-    numeric = (
-        strays.empty and values.count() > 1
-    )  # among words, "None" or "NA" is a class like any other
-    if (missing := labels.isin(["", "?", *(distinct[values.isna()] if numeric else [])])).any():
-        raise Refusal(
-            f"{missing.sum():,} rows have no label in {name!r}; the first is data row "
-            f"{missing.idxmax() + 1}"
-        )
-    if len(distinct) == 1:
-        raise Refusal(
-            f"every row has the class {distinct.iloc[0]!r} in {name!r}; at least two classes are "
-            f"needed"
-        )
-    if not positive:
-        return labels
-    chosen = [match_name(value, distinct.tolist(), "class") for value in positive]
-    joined = " or ".join(chosen)
-    return pd.Series(np.where(labels.isin(chosen), joined, f"not {joined}"))
+class NewRows(NamedTuple):
+    inputs: Any  # raw, as in a Dataset
+    copied: pd.DataFrame  # columns for the output, indexed by each row's place in the file
 
 
-def _split(
-    frame: pd.DataFrame, labels: pd.Series, domains: pd.Series, asked: Columns, data_seed: int
-) -> tuple[Array, list[str]]:
-    split = np.full(len(frame), TRAIN)
-    if asked.split:
-        words = _names(frame[asked.split])
-        known = {word: SPLIT_WORDS.get(name_key(word)) for word in words.unique()}
-        if odd := [
-            word for word, meaning in known.items() if meaning is None or word.startswith("-")
-        ]:
-            raise Refusal(
-                f"the split column {asked.split!r} holds {odd[0]!r}; use train, val and test, or "
-                f"0, 1 and 2"
-            )
-        split = words.map(known).to_numpy(int, copy=True)
-        shares = {} if (split == VAL).any() else {VAL: 0.15}
-        note = f"Split: by {asked.split}" + (
-            ", with 15% of the training rows for validation" if shares else ""
-        )
-    elif asked.test_domains:
-        if not asked.domain:
-            raise Refusal("--test-domains needs --domain")
-        held_out = [
-            match_name(value, domains.unique().tolist(), "domain") for value in asked.test_domains
-        ]
-        split[domains.isin(held_out)] = TEST
-        shares, note = (
-            {VAL: 0.15},
-            f"Split: testing on {', '.join(held_out)}; 15% of the other rows for validation",
-        )
-    else:
-        shares, note = (
-            {VAL: 0.15, TEST: 0.2},
-            f"Split: at random, 65/15/20 (--data-seed {data_seed})",
-        )
+def read_new_rows(
+    rows: Any, recipe: dict[str, Any], written: Spelling, copy: Sequence[str] = ()
+) -> NewRows:
+    """What a saved model needs from a path, a DataFrame or an array, and the columns to copy."""
+    rows = Path(rows) if isinstance(rows, str) else rows
+    if isinstance(rows, Path) and rows.is_dir():
+        if recipe["kind"] != "image":
+            raise Refusal(f"{rows} is a folder, and this model does not read image files")
+        if copy:
+            raise Refusal("a folder has no columns to --copy; the output names each file")
+        files = pd.DataFrame({"file": folders.image_names(rows)})
+        return NewRows(_image_paths(files, rows), files)
+    if "shape" in recipe:
+        x, copied = arrays.read(rows if isinstance(rows, Path | Mapping) else {"x": rows}, copy)
+        if list(x.shape[1:]) != recipe["shape"]:
+            trained = tuple(recipe["shape"])
+            raise Refusal(f"rows of x have shape {x.shape[1:]}; the model was trained on {trained}")
+        return NewRows(x, copied)
 
-    notes, unit = [note], np.arange(len(frame))
-    if asked.keep_together:
-        owners = _names(frame[asked.keep_together])
-        unit = np.where(owners == "", len(frame) + unit, pd.factorize(owners)[0])
-        latest = pd.Series(split).groupby(unit).transform("max").to_numpy()
-        if shared := np.count_nonzero(split < latest):
-            notes.append(
-                f"Left out: {shared:,} rows whose {asked.keep_together} also occurs in a later "
-                f"split"
-            )
-        split[split < latest] = UNUSED
-    pool = np.flatnonzero(split == TRAIN)
-    if shares and len(pool):
-        _, first, member = np.unique(unit[pool], return_index=True, return_inverse=True)
-        strata = (
-            pd.factorize(labels.iloc[pool])[0] * len(pool) + pd.factorize(domains.iloc[pool])[0]
-        )
-        split[pool] = random_split(strata[first], shares, data_seed)[member]
-    return split, notes
+    names, kind = recipe["columns"], recipe["kind"]
+    if not isinstance(rows, Path | pd.DataFrame):
+        raise Refusal(f"this model reads a table with the columns {few(names)}")
+    copy = [_spelled_as_input(name, names) for name in copy]
+    cells = read_cells(rows, [*names, *copy], written.encoding, every_row=True)
+    copied = cells.frame(copy)
+    if kind != "table":
+        return NewRows(_named_inputs(cells.frame(names), kind, rows), copied)
+    categories = [plan["name"] for plan in recipe["plans"] if "levels" in plan]
+    inputs, _ = spelling.interpret(cells, names, categories, written, recipe.get("styles", {}))
+    return NewRows(inputs, copied)
+
+
+def _spelled_as_input(name: str, inputs: list[str]) -> str:
+    """A copied column that is also an input must have one spelling."""
+    alike = (other for other in inputs if name_key(other) == name_key(name))
+    return name if name in inputs else next(alike, name)

@@ -16,9 +16,9 @@ import torch
 
 from common.dataset import Dataset
 from common.settings import Settings
-from inputs import columns, words
+from inputs import scaling, table_encoding, words
 from inputs.media import Media
-from inputs.tensors import Inputs, Vectors
+from inputs.tensors import CodedTable, Inputs, Table, Vectors
 from methods import Array
 
 Recipe = dict[str, Any]
@@ -42,6 +42,8 @@ class Preparer:
             {"columns": list(raw)} if isinstance(raw, pd.DataFrame) else {"shape": raw.shape[1:]}
         )
         recipe = {"kind": dataset.kind} | layout
+        if dataset.styles:
+            recipe["styles"] = dataset.styles
         return self._prepare(raw, recipe, dataset.index.rows, dataset.input_fingerprint)
 
     def apply(self, raw: Any, recipe: Recipe) -> Inputs:
@@ -50,8 +52,10 @@ class Preparer:
     def _prepare(self, raw: Any, recipe: Recipe, training_rows: int, fingerprint: str) -> Prepared:
         """Fits whatever the recipe lacks on the first `training_rows`."""
         kind, media = recipe["kind"], Media(self.settings, self.device, self.cache_dir)
+        if kind == "table":
+            return self._table(raw, recipe, training_rows)
         if self.reads == "words":
-            split = words.split(raw, kind)
+            split = words.split(raw, kind, by_character=self.settings.input_version > 1)
             vocabulary = recipe.get("vocabulary") or words.vocabulary(
                 split[:training_rows], list(raw)
             )
@@ -64,31 +68,43 @@ class Preparer:
         if self.reads == "images" or (kind == "pixels" and not self.settings.encoder):
             return Prepared(media.images(raw, recipe, fingerprint), recipe)
 
-        if kind == "table":
-            recipe = recipe | {"plans": recipe.get("plans") or columns.fit(raw[:training_rows])}
-            raw = columns.to_matrix(raw, recipe["plans"])
-        elif self.settings.encoder:
+        if self.settings.encoder:
             raw = media.features(raw, recipe, fingerprint)
-        scaling = recipe.get("scaling") or _moments(raw[:training_rows])
-        standardised = raw - np.array(scaling[0], np.float32)
-        standardised /= np.array(scaling[1], np.float32)
-        return Prepared(Vectors(standardised, self.device), recipe | {"scaling": scaling})
+        return self._vectors(raw, recipe, training_rows)
+
+    def _vectors(self, raw: Array, recipe: Recipe, training_rows: int) -> Prepared:
+        if "scaling" not in recipe:
+            training = raw[:training_rows]
+            wild = np.flatnonzero(scaling.wild_columns(training)).tolist()
+            ranks = [{"column": one} | scaling.fit_ranks(training[:, one]) for one in wild]
+            recipe = recipe | {"ranks": ranks}
+        values = np.array(raw, np.float32)
+        for plan in recipe.get("ranks", ()):
+            column = values[:, plan["column"]]
+            column[:] = np.interp(column, plan["knots"], plan["places"])
+        moments = recipe.get("scaling") or scaling.moments(values[:training_rows])
+        mean, deviation = np.array(moments, np.float32)
+        values -= mean
+        values /= deviation
+        return Prepared(Vectors(values, self.device), recipe | {"scaling": moments})
+
+    def _table(self, raw: pd.DataFrame, recipe: Recipe, training_rows: int) -> Prepared:
+        binned = self.reads == "table"
+        if "plans" in recipe:
+            table_encoding.refuse_strangers(raw, recipe["plans"])
+        else:
+            recipe = recipe | {"plans": table_encoding.fit(raw[:training_rows], binned)}
+        numbers, codes, features = table_encoding.encode(raw, recipe["plans"], embeds=binned)
+        if not binned and "scaling" not in recipe:
+            training = numbers[:training_rows], codes[:training_rows]
+            recipe = recipe | {"scaling": table_encoding.moments(*training, features)}
+        small, large = np.hsplit(codes, [codes.shape[1] - features.embedded_columns])
+        table = Table(numbers, small, features, recipe.get("scaling"), self.device)
+        if not features.embedded_columns:
+            return Prepared(table, recipe)
+        return Prepared(CodedTable(table, large - features.width, features.embedded_levels), recipe)
 
 
 def _channel_moments(images: Array) -> tuple[list[float], list[float]]:
     sample = images[:: max(1, images.size // 2**22)]
-    return _moments(sample.transpose(0, 2, 3, 1).reshape(-1, images.shape[1]))
-
-
-def _moments(values: Array) -> tuple[list[float], list[float]]:
-    """Each column's mean and deviation. 0/1 columns are not scaled: that would blow up rare
-    categories.
-    """
-    mean = values.mean(axis=0, dtype=np.float64)
-    squares, binary = np.zeros_like(mean), np.ones(len(mean), bool)
-    for chunk in np.array_split(values, 1 + values.size // 2**18):
-        centred = chunk - mean
-        squares += np.einsum("ij,ij->j", centred, centred)
-        binary &= ((chunk == 0) | (chunk == 1)).all(axis=0)
-    std = np.sqrt(squares / len(values))
-    return mean.tolist(), np.where(binary | (std <= 1e-7 * abs(mean)), 1, std).tolist()
+    return scaling.moments(sample.transpose(0, 2, 3, 1).reshape(-1, images.shape[1]))

@@ -1,4 +1,4 @@
-"""Reads a table as people save it: finds its header, delimiter and way of writing numbers."""
+"""Reads a table as people save it: finds its header, its delimiter and its rows."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import gzip
 import io
 import itertools
 import lzma
-import unicodedata
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,107 +23,133 @@ import pyarrow.csv
 
 from common.errors import Refusal
 from common.names import match_name, name_key
-from common.options import Spelling
+from inputs.cells import as_numbers, as_text
+from methods import Array
 
-MAX_COLUMNS = 20_000
+__all__ = ["Cells", "as_numbers", "as_text", "read_cells", "read_table"]
+
+MAX_COLUMNS, MAX_BYTES = 20_000, 2 * 10**9
 DELIMITERS = ",;\t|"
-MISSING = [
-    "",
-    "?",
-    "na",
-    "n/a",
-    "#n/a",
-    "nan",
-    "null",
-    "none",
-    "nil",
-    "-",
-    "--",
-    "–",
-    "—",
-    ".",
-    "unknown",
-    "missing",
-]
-PLAIN_NUMBER = r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
-# T groups thousands, and D is the decimal mark.
-_WRITTEN = r"[-+]?(([1-9]\d{0,2}(T\d{2,3})*T\d{3}|\d+)(D\d*)?|D\d+)([eE][-+]?\d+)?"
-STYLES = {
-    ".": _WRITTEN.replace("T", ",").replace("D", r"\."),
-    ",": _WRITTEN.replace("T", r"\.").replace("D", ","),
-}
-
-
+HEADER_ROWS, HEADER_CHARACTERS = 60, 2_000_000  # within which the header is looked for
 DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+UNREADABLE = (
+    *(OSError, EOFError, LookupError, ValueError, csv.Error, pa.ArrowException),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+)
 
 
-def read_table(
+class Cells(NamedTuple):
+    """Columns of trimmed text, or of floats where the format has them."""
+
+    columns: dict[str, pa.Array]
+    index: pd.Index  # each row's place under the header, from 0. Empty rows count
+
+    def series(self, name: str) -> pd.Series:
+        return self.columns[name].to_pandas().set_axis(self.index).rename(name)
+
+    def frame(self, names: Sequence[str]) -> pd.DataFrame:
+        return pd.DataFrame({name: self.series(name) for name in names}, self.index)
+
+    def head(self, rows: int) -> Cells:
+        columns = {name: column[:rows] for name, column in self.columns.items()}
+        return Cells(columns, self.index[:rows])
+
+
+def read_table(source: Path, wanted: Sequence[str], verbatim: Sequence[str] = ()) -> pd.DataFrame:
+    """The wanted columns of a benchmark's table, all as they are written."""
+    return read_cells(source, wanted).frame(wanted).reset_index(drop=True)
+
+
+def read_cells(
     source: Path | pd.DataFrame,
     wanted: Sequence[str],
-    verbatim: Sequence[str] = (),
-    spelling: Spelling = Spelling(),
-) -> pd.DataFrame:
-    """Columns of trimmed text (floats stay floats in Parquet), with numbers respelled plainly.
+    encoding: str = "utf-8",
+    every_row: bool = False,
+) -> Cells:
+    """All columns. The `wanted` ones must exist, and take the caller's spelling.
 
-    The `wanted` columns must exist, and take the caller's spelling. The `verbatim` ones are never
-    numbers.
+    Empty rows are left out. With `every_row` they stay where they cannot be mere layout: in a
+    DataFrame, in Parquet, and in a table of one column.
     """
-    path, encoding = source if isinstance(source, Path) else Path("DataFrame"), spelling.encoding
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".npz"):
-        raise Refusal(f"{path} is not a CSV, TSV or Parquet table; save it as one")
+    path = source if isinstance(source, Path) else Path("DataFrame")
+    suffix, places = path.suffix.lower(), None
+    has_layout = isinstance(source, Path) and suffix not in (".parquet", ".pq")
     try:
         if isinstance(source, pd.DataFrame):
-            table = _as_floats_or_text(path, pa.Table.from_pandas(source, preserve_index=False))
-        elif path.suffix.lower() in (".parquet", ".pq"):
+            table = _from_frame(source)
+        elif not has_layout:
             table = _read_parquet(path)
+        elif suffix in WORKBOOKS:
+            table = _read_workbook(path, wanted)
+        elif suffix == ".npz":
+            raise Refusal(f"{path} holds arrays, and a table is needed")
         else:
-            table = _read_text(path, wanted, encoding)
+            table, places = _read_text(path, wanted, encoding)
     except UnicodeError as error:
         raise Refusal(
             f"{path} is not {encoding} text; name its encoding, as in --encoding cp1252 or utf-16"
         ) from error
-    except (
-        OSError,
-        EOFError,
-        LookupError,
-        ValueError,
-        pa.ArrowException,
-        csv.Error,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-    ) as error:
+    except UNREADABLE as error:
         raise Refusal(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    _check_width(path, table.num_columns)
+
+    columns = _named_columns(path, table, wanted)
+    index = pd.Index(np.arange(len(table)) if places is None else places)
+    filled = np.full(len(table), every_row and (len(columns) == 1 or not has_layout))
+    for column in columns.values():
+        if filled.all():
+            break
+        filled |= _is_filled(column)
+    if not filled.any():
+        raise Refusal(f"{path} has a header but no rows")
+    if not filled.all():
+        kept = pa.array(filled)
+        columns = {name: column.filter(kept) for name, column in columns.items()}
+    return Cells(columns, index[filled])
+
+
+def _named_columns(path: Path, table: pa.Table, wanted: Sequence[str]) -> dict[str, pa.Array]:
     columns = {}
-    for position, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-        values = (
-            pc.utf8_trim_whitespace(column) if pa.types.is_string(column.type) else column
-        ).to_pandas()
+    for position, (name, chunks) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        column = _floats_or_text(chunks, name, path)
         if name.strip() in columns:
             raise Refusal(f"{path} has two columns named {name.strip()!r}")
-        if name.strip() or not _is_blank(values).all():
-            columns[name.strip() or f"unnamed {position + 1}"] = values
-    frame = pd.DataFrame(columns)
-    frame = frame.rename(
-        columns={
-            match_name(name, list(frame), f"column in {path.name} named"): name for name in wanted
-        }
-    )
-    if clash := [name for name in wanted if name not in frame]:
-        raise Refusal(f"the column {clash[0]!r} is named twice, in two spellings")
-    frame = frame[~np.logical_and.reduce([_is_blank(column) for _, column in frame.items()])]
-    if frame.empty:
-        raise Refusal(f"{path} has a header but no rows")
-    _respell_numbers(
-        frame,
-        [name for name in frame if name not in verbatim and frame[name].dtype != float],
-        spelling.decimal,
-    )
-    return frame.reset_index(drop=True)
+        if name.strip() or _is_filled(column).any():
+            columns[name.strip() or f"unnamed {position + 1}"] = column
+
+    by_key: dict[str, list[str]] = {}
+    for name in columns:
+        by_key.setdefault(name_key(name), []).append(name)
+    spelled: dict[str, str] = {}
+    for name in wanted:
+        alike = by_key.get(name_key(name)) or list(columns)
+        found = match_name(name, alike, f"column in {path.name} named")
+        if spelled.setdefault(found, name) != name:
+            raise Refusal(f"the column {found!r} is named twice, in two spellings")
+    return {spelled.get(name, name): column for name, column in columns.items()}
 
 
-def _is_blank(column: pd.Series) -> pd.Series:
-    return column.isna() if column.dtype == float else column == ""
+def _floats_or_text(chunks: pa.ChunkedArray, name: str, path: Path) -> pa.Array:
+    column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    if pa.types.is_floating(column.type):
+        return column.cast(pa.float64())
+    try:
+        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
+        if column.type != pa.large_string():
+            column = column.cast(pa.large_string())
+    except pa.ArrowException as error:
+        raise Refusal(
+            f"the column {name!r} of {path} holds {column.type}, not numbers or text"
+        ) from error
+    return pc.utf8_trim_whitespace(column.fill_null("") if column.null_count else column)
+
+
+def _is_filled(column: pa.Array) -> Array:
+    if column.type == pa.float64():
+        return ~np.isnan(column.to_numpy(zero_copy_only=False))
+    return pc.binary_length(column).to_numpy() > 0
 
 
 def _check_width(path: Path, columns: int) -> None:
@@ -135,188 +160,161 @@ def _check_width(path: Path, columns: int) -> None:
         )
 
 
+def _too_large(path: Path) -> Refusal:
+    return Refusal(f"{path} holds more than the limit of {MAX_BYTES / 1e9:g} GB when unpacked")
+
+
+def _from_frame(frame: pd.DataFrame) -> pa.Table:
+    def convert(column: pd.Series) -> pa.Array:
+        try:
+            return pa.array(column, from_pandas=True)
+        except pa.ArrowException:  # numbers and words in one column
+            return pa.array(column.astype(str))
+
+    columns = [convert(column) for _, column in frame.items()]
+    return pa.table(columns, names=[str(name) for name in frame])
+
+
 def _read_parquet(path: Path) -> pa.Table:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path)
     _check_width(path, len(file.schema_arrow))
-    return _as_floats_or_text(path, file.read(use_threads=False))
+    about = file.metadata
+    stored = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
+    if max(stored, 2 * about.num_rows * about.num_columns) > MAX_BYTES:  # a CSV's least per cell
+        raise _too_large(path)
+    return file.read(use_threads=False)
 
 
-def _as_floats_or_text(path: Path, table: pa.Table) -> pa.Table:
-    columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-            column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
-        if pa.types.is_timestamp(column.type):  # spelled as in a CSV
-            column = pc.replace_substring_regex(
-                column.cast(pa.string()), r"( 00:00:00)?(\.0+)?$", ""
-            )
-        try:
-            floating = pa.types.is_floating(column.type)
-            columns[name] = (
-                column.cast(pa.float64()) if floating else column.cast(pa.string()).fill_null("")
-            )
-        except pa.ArrowException as error:
-            raise Refusal(
-                f"the column {name!r} of {path} holds {column.type}, not numbers or text"
-            ) from error
-    return pa.table(columns)
+def _read_workbook(path: Path, wanted: Sequence[str]) -> pa.Table:
+    """The sheet whose header names the most wanted columns."""
+    from python_calamine import CalamineError
+
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise _too_large(path)
+    try:
+        sheets = pd.read_excel(
+            path, None, header=None, dtype=object, na_filter=False, engine="calamine"
+        )
+    except CalamineError as error:
+        raise ValueError(error) from error
+    headers = [
+        (*_best_header(sheet[:HEADER_ROWS].astype(str).to_numpy().tolist(), wanted), sheet)
+        for sheet in sheets.values()
+    ]
+    rank, row, sheet = max(headers, key=lambda header: header[0][:1])
+    if not rank:
+        raise Refusal(f"{path} is empty")
+
+    def convert(column: pd.Series) -> pa.Array:
+        """Fractions stay floats, whose decimal mark is beyond doubt."""
+        kinds = set(map(type, column[column != ""]))
+        if kinds - {int} == {float}:
+            return pa.array(column.mask(column == "").astype(float))
+        return pa.array(column.astype(str).str.removesuffix(" 00:00:00"))
+
+    columns = [convert(column) for _, column in sheet[row + 1 :].items()]
+    return pa.table(columns, names=[str(name) for name in sheet.iloc[row]])
 
 
 def _open_bytes(path: Path) -> Any:
-    if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            return archive.open(archive.namelist()[0])
-    return DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb")
+    if path.suffix.lower() != ".zip":
+        return DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb")
+    with zipfile.ZipFile(path) as archive:
+        return archive.open(max(archive.infolist(), key=lambda member: member.file_size))
 
 
-def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> pa.Table:
+def _read_text(path: Path, wanted: Sequence[str], encoding: str) -> tuple[pa.Table, Array]:
+    """The table, and the place of each of its rows."""
     with _open_bytes(path) as raw:
+        if raw.seekable():
+            raw.seek(MAX_BYTES)  # unpacks without keeping anything
+            if raw.read(1):
+                raise _too_large(path)
+            raw.seek(0)
         text = io.TextIOWrapper(raw, encoding).read().lstrip("\ufeff")
-    delimiter, names, body_start = _find_header(text[:2_000_000], wanted)
+    delimiter, names, body_start = _find_header(text[:HEADER_CHARACTERS], wanted)
     if not names:
         raise Refusal(f"{path} is empty")
     _check_width(path, len(names))
-    ragged = []
+    body = text[body_start:].rstrip("\n") + "\n"
+    del text
+
+    # Some programs end each row, but not the header, with a delimiter.
+    start = io.StringIO(body[:HEADER_CHARACTERS].lstrip("\n"))
+    surplus = next(csv.reader(start, delimiter=delimiter), [])[len(names) :]
+    if not "".join(surplus).strip():
+        names += [""] * len(surplus)
+    table, places = _parse(path, body, delimiter, len(names))
+    last = table.columns[-1][-1].as_py() if len(table) else ""
+    if last.endswith("\n") and not body.endswith('"\n'):
+        raise Refusal(f"{path}: the quote before {last[:40]!r} is never closed")
+    return table.rename_columns(names), places
+
+
+def _parse(path: Path, body: str, delimiter: str, width: int) -> tuple[pa.Table, Array]:
+    ragged, skipped = [], []
 
     def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
         if row.text.strip(delimiter + ' \t"'):
             ragged.append(row)
-        return "error" if ragged else "skip"
+            return "error"
+        skipped.append(row.number - 1)
+        return "skip"
 
-    body = text[body_start:] + "\n"
-    first = next(csv.reader(io.StringIO(body[:2_000_000].lstrip("\n")), delimiter=delimiter), [])
-    if not "".join(
-        first[len(names) :]
-    ).strip():  # some programs end each row, but not the header, with a delimiter
-        names += [""] * (len(first) - len(names))
-    keys = [str(position) for position in range(len(names))]
+    keys = [str(position) for position in range(width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body.encode()),
             pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=1 << 24),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
         )
     except pa.ArrowInvalid as error:
         if not ragged:
             raise
         fields, start = ragged[0].actual_columns, ragged[0].text[:60]
         raise Refusal(
-            f"{path}: the header has {len(names)} fields but this row has {fields}: {start!r}"
+            f"{path}: the header has {width} fields but this row has {fields}: {start!r}"
         ) from error
-    if (
-        len(table)
-        and (last := table.columns[-1][-1].as_py()).endswith("\n")
-        and not body.rstrip().endswith('"')
-    ):
-        raise Refusal(f"{path}: the quote before {last[:40]!r} is never closed")
-    return table.rename_columns(names)
+    return table, np.delete(np.arange(len(table) + len(skipped)), np.array(skipped, int))
 
 
 def _find_header(start: str, wanted: Sequence[str]) -> tuple[str, list[str], int]:
-    """The delimiter, the names and where the rows begin.
-
-    The header is the row that names the most wanted columns.
-    """
-    keys = {name_key(name) for name in wanted}
+    """The delimiter, the names, and where the rows begin."""
     lines = io.StringIO(start).readlines()
     csv.field_size_limit(max(len(start), csv.field_size_limit()))
     best: tuple[tuple[int, ...], str, list[str], int] = ((), ",", [], 0)
     for delimiter in DELIMITERS:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        rows = [
-            (row, reader.line_num) for row in itertools.islice(reader, 60) if "".join(row).strip()
-        ]
-        widths = Counter(len(row) for row, _ in rows)
-        for row, line in rows:
-            names = {name_key(cell) for cell in row} - {""}
-            # Without a match, the first full row of a regular table: its names make the best
-            # suggestions.
-            rank = (
-                len(keys & names),
-                len(names) > 1,
-                len(row) > 1,
-                widths[len(row)] > len(rows) // 2,
-                -line,
-            )
-            if rank > best[0]:
-                best = (rank, delimiter, row, line)
-    return best[1], best[2], sum(map(len, lines[: best[3]]))
+        rows = [(row, reader.line_num) for row in itertools.islice(reader, HEADER_ROWS)]
+        rank, place = _best_header([row for row, _ in rows], wanted)
+        if rank > best[0]:
+            best = (rank, delimiter, *rows[place])
+    _, delimiter, names, header_lines = best
+    return delimiter, names, sum(map(len, lines[:header_lines]))
 
 
-def _bare(values: pd.Series) -> pd.Series:
-    """Without currency and percent signs, digit spacing or an accountant's brackets and trailing
-    minus.
+def _best_header(rows: list[list[str]], wanted: Sequence[str]) -> tuple[tuple[int, ...], int]:
+    """The rank and place of the row that names the most wanted columns.
+
+    Without a match it is the first full row of a regular table, whose names make the best
+    suggestions.
     """
-    values = values.str.replace("[$€£¥%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
-    return values.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(
-        r"^(.*\d)-$", r"-\1", regex=True
-    )
-
-
-def _respell_numbers(frame: pd.DataFrame, names: list[str], decimal: str | None) -> None:
-    """Rewrites 1.234,5 and $1,234.5 as 1234.5.
-
-    A column that fits both styles follows the rest of the file.
-    """
-    evidence: dict[str, set[str]] = {}
-    for name in names:
-        values = _bare(frame[name].head(20_000).drop_duplicates())
-        values = values[~values.str.lower().isin(MISSING)]
-        point, comma = (values.str.fullmatch(style) for style in STYLES.values())
-        if (point | comma).sum() > len(values) / 2:
-            evidence[name] = {
-                mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()
-            }
-    in_file = set().union(*evidence.values())
-    for name, marks in evidence.items():
-        column, marks = frame[name], {decimal} if decimal else marks or in_file
-        if "," not in marks and not column.str.contains(r"[^\w.?+-]|\d-$").any():
-            continue
-        bare = _bare(column)
-        commas = column[bare.str.fullmatch(r"[-+]?[\d.]*,[\d.,]+")]
-        if len(marks) != 1 and len(commas):
-            raise Refusal(
-                f"in the column {name!r}, is the comma of {commas.iloc[0]!r} a decimal mark? Say "
-                f"--decimal , or --decimal ."
-            )
-        mark = "," if marks == {","} else "."
-        plain = bare.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
-        frame[name] = plain.where(bare.str.fullmatch(STYLES[mark]), column)
-
-
-def as_text(column: pd.Series) -> pd.Series:
-    if column.dtype != float:
-        return column
-    return (
-        pa.array(column, from_pandas=True)
-        .cast(pa.string())
-        .fill_null("")
-        .to_pandas()
-        .set_axis(column.index)
-    )
-
-
-def as_names(column: pd.Series, form: str = "NFC") -> pd.Series:
-    """Text in which values that look alike are alike, whatever their spaces or the encoding of
-    their accents.
-    """
-    codes, distinct = pd.factorize(as_text(column))
-    tidy = [" ".join(unicodedata.normalize(form, value).split()) for value in distinct]  # type: ignore[arg-type]
-    return pd.Series(pd.array(tidy, dtype=str).take(codes), column.index)
-
-
-def as_numbers(column: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The column as floats (NaN where it holds no number), and the cells that are neither numbers
-    nor missing.
-    """
-    if column.dtype == float:
-        return column, column[:0]
-    is_number = column.str.fullmatch(PLAIN_NUMBER)
-    numbers = pa.array(column.where(is_number)).cast(pa.float64()).to_numpy(zero_copy_only=False)
-    others = column[~is_number]
-    return pd.Series(numbers, column.index), others[~others.str.lower().isin(MISSING)]
+    keys = {name_key(name) for name in wanted}
+    filled = {place: row for place, row in enumerate(rows) if "".join(row).strip()}
+    widths = Counter(map(len, filled.values()))
+    ranks = []
+    for place, row in filled.items():
+        names = {name_key(cell) for cell in set(row)} - {""}
+        regular = widths[len(row)] > len(filled) // 2
+        ranks.append(((len(keys & names), len(names) > 1, len(row) > 1, regular, -place), place))
+    return max(ranks, default=((), 0))

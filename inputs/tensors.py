@@ -1,10 +1,11 @@
-"""A model's inputs, served by row number: vectors, images or tokens.
+"""A model's inputs, served by row number: vectors, a table's rows, images or tokens.
 
 `take` gets rows as (runs, examples); one run's rows may stand for all runs of a stack.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch import Tensor
 from common.hardware import CPU, send
 from inputs.image_files import ImageFiles
 from methods import Array, starts
+
+MOST_CELLS_KEPT = 2**26  # of a table's vectors: 256 MB
 
 
 class Ragged(NamedTuple):
@@ -44,6 +47,107 @@ class Vectors:
     def sketch(self, rows: Array) -> Tensor:
         """Vectors whose distances stand for the distances between these inputs."""
         return self.values[rows].cpu()
+
+
+class Features(NamedTuple):
+    """How a table's rows widen into vectors. The arrays have an entry per feature of a number."""
+
+    width: int
+    position: Array  # in the vector
+    source: Array  # the column of numbers
+    step: Array  # its bin
+    embedded_columns: int  # the last columns of codes, which stay out of the vector
+    embedded_levels: int
+
+
+class Table:
+    """Vectors that are made when they are needed, as all of them at once may not fit in memory.
+
+    A code is the position of a 1, or -1 for none. With `scaling` the vectors are standardised.
+    Without it each number is a place among bins, and a feature says how much of one bin lies below.
+    """
+
+    def __init__(
+        self,
+        numbers: Array,
+        codes: Array,
+        features: Features,
+        scaling: Sequence[list[float]] | None,
+        device: torch.device,
+    ) -> None:
+        self.rows_device, self.shape = device, (features.width,)
+        self.numbers, self.codes = (torch.from_numpy(one).to(device) for one in (numbers, codes))
+        self.position, self.source, self.step = (
+            torch.tensor(one, device=device)
+            for one in (features.position, features.source, features.step)
+        )
+        self.binned, self.blank = scaling is None, torch.zeros(features.width, device=device)
+        if scaling:
+            mean, deviation = torch.tensor(scaling, device=device)
+            self.numbers = (self.numbers - mean[self.position]) / deviation[self.position]
+            self.blank = -mean
+        self.made = None
+        if len(numbers) * features.width <= MOST_CELLS_KEPT:
+            self.made = Vectors(self.span(0, len(numbers))[0].cpu().numpy(), device)
+
+    def take(self, rows: Tensor) -> Tensor:
+        if self.made:
+            return self.made.take(rows)
+        return self._widen(rows.flatten()).unflatten(0, rows.shape)
+
+    def take_mixed(self, rows: Tensor, weights: Tensor) -> Tensor:
+        if self.made:
+            return self.made.take_mixed(rows, weights)
+        return (self.take(rows).unflatten(1, (-1, 2)) * weights[..., None]).sum(2)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.made.span(start, stop) if self.made else self._widen(slice(start, stop))[None]
+
+    def sketch(self, rows: Array) -> Tensor:
+        return self.take(torch.as_tensor(rows, device=self.rows_device)[None])[0].cpu()
+
+    def _widen(self, rows: Tensor | slice) -> Tensor:
+        numbers, codes = self.numbers[rows], self.codes[rows].long()
+        if self.binned:
+            numbers = numbers[:, self.source].sub_(self.step).clamp_(0, 1).sub_(0.5)
+        vectors = self.blank.repeat(len(codes), 1).index_copy_(1, self.position, numbers)
+        return vectors.scatter_add_(1, codes.clamp(min=0), (codes >= 0).float())
+
+
+class Coded(NamedTuple):
+    """Vectors, and for each the levels of its large categories with their weights."""
+
+    vectors: Tensor
+    levels: Tensor
+    weights: Tensor
+
+
+class CodedTable:
+    """A table whose large categories are looked up. Its shape is (features, levels)."""
+
+    def __init__(self, table: Table, levels: Array, count: int) -> None:
+        self.table, self.rows_device = table, table.rows_device
+        self.shape = (*table.shape, count)
+        self.levels = torch.from_numpy(levels.clip(min=0)).to(self.rows_device)
+        self.known = torch.from_numpy(levels >= 0).float().to(self.rows_device)
+
+    def take(self, rows: Tensor) -> Coded:
+        return Coded(self.table.take(rows), self.levels[rows], self.known[rows])
+
+    def take_mixed(self, rows: Tensor, weights: Tensor) -> Coded:
+        pairs = rows.view_as(weights)
+        shares = self.known[pairs] * weights[..., None]
+        vectors = self.table.take_mixed(rows, weights)
+        return Coded(vectors, self.levels[pairs].flatten(2), shares.flatten(2))
+
+    def span(self, start: int, stop: int) -> Coded:
+        rows = None, slice(start, stop)
+        return Coded(self.table.span(start, stop), self.levels[rows], self.known[rows])
+
+    def sketch(self, rows: Array) -> Tensor:
+        hashed = self.levels[rows].cpu().long() % 512
+        counts = torch.zeros(len(rows), 512).scatter_add_(1, hashed, self.known[rows].cpu())
+        return torch.cat([self.table.sketch(rows), counts], dim=1)
 
 
 class Images:
@@ -159,4 +263,4 @@ class Tokens:
         return F.normalize(torch.from_numpy(counts).float().view(-1, 512))
 
 
-Inputs = Vectors | Images | Tokens
+Inputs = Vectors | Table | CodedTable | Images | Tokens

@@ -11,14 +11,31 @@ from common.errors import Refusal
 from inputs.tensors import Ragged, Tokens
 
 MAX_VOCABULARY = 30_000
+# Korean has spaces, but joins particles to its words.
+SCRIPTS = "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar Tibetan".split()
+UNSPACED = "[ー" + "".join(rf"\p{{{script}}}" for script in SCRIPTS) + "]"
 SEPARATORS = {"text": r"[^\pL\pN\pM]+", "codes": r"[\s,;|]+"}
 
 
-def split(raw: pd.DataFrame, kind: str) -> pa.Array:
-    """A list of lower-case words per row."""
+def split(raw: pd.DataFrame, kind: str, by_character: bool = True) -> pa.Array:
+    """A list of lower-case words per row.
+
+    In scripts without spaces, each character and each pair of neighbours is a word.
+    """
     texts = [pa.array(column.tolist(), pa.large_string()) for _, column in raw.items()]
     joined = pc.binary_join_element_wise(*texts, pa.scalar(" ", pa.large_string()))
+    if kind == "text" and by_character:
+        joined = _spaced(pc.utf8_normalize(joined, "NFKC"))
     return pc.split_pattern_regex(pc.utf8_lower(joined), SEPARATORS[kind])
+
+
+def _spaced(texts: pa.Array) -> pa.Array:
+    if not pc.any(pc.match_substring_regex(texts, UNSPACED)).as_py():
+        return texts
+    # Each character becomes "c c c", and its outer copies join those of its neighbours.
+    tripled = pc.replace_substring_regex(texts, f"({UNSPACED}\\pM*)", "\x01\\1 \\1 \\1\x01")
+    paired = pc.replace_substring(tripled, "\x01\x01", "")
+    return pc.replace_substring(paired, "\x01", " ")
 
 
 def vocabulary(rows: pa.Array, columns: list[str]) -> list[str]:

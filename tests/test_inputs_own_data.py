@@ -135,7 +135,7 @@ def test_bad_tables_and_flags_name_the_cause(content, flags, message):
         ({"x": np.full((600, 2), np.nan)}, "NaN, infinite"),
         ({"y": np.zeros(599)}, "x has 600 rows"),
         ({"y": np.array([None] * 600)}, "cannot read"),
-        ({"split": np.arange(600) % 4}, "holds 3"),
+        ({"split": np.arange(600) % 4}, "holds '3'"),
         ({"split": np.arange(600) % 2 * 2}, "validation split is empty"),
     ],
 )
@@ -251,8 +251,8 @@ def test_predictions_reproduce_the_recorded_score(flags, request):
         "new.csv", index=False, sep=";"
     )
     found = predictions(result, "new.csv")
-    assert list(found) == ["label", "p_NA", "p_b|c", "p_é"]
-    assert found.iloc[:, 1:].sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
+    assert list(found) == ["label", "p_NA", "p_b|c", "p_é", "row"]
+    assert found.iloc[:, 1:-1].sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
     assert (found.label == test.label.to_numpy()).mean() == pytest.approx(
         scores(result)["test_average"]
     )

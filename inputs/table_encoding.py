@@ -1,0 +1,201 @@
+"""A table's typed columns as a model's inputs.
+
+Each column has a *plan*, fitted on the training rows and saved with the model. It holds a column's
+`levels`, or the `fill` for its gaps and the `knots` among which its numbers are placed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from common.errors import Refusal
+from common.names import find_values
+from inputs import columns, dates, scaling
+from inputs.cells import as_keys, as_text
+from inputs.tensors import Features
+from methods import Array
+
+Plan = dict[str, Any]
+MOST_ONE_HOT, MOST_EMBEDDED = 1_000, 30_000  # levels of a column; rarer ones are all zeros
+FEWEST_EMBEDDED = 65  # from this many levels on, a lookup is quicker than a product
+MOST_BINS, ROWS_PER_BIN, BINS_OF_ALL_COLUMNS = 48, 100, 2_000
+FEWEST_RECOGNISED = 0.1  # times the share of the training rows that had a known level
+
+
+def fit(training: pd.DataFrame, binned: bool) -> list[Plan]:
+    """If `binned`, all numbers are cut into bins. Otherwise those with outliers become ranks."""
+    rows = len(training)
+    plans: dict[str, Plan] = {}
+    measured: dict[str, Array] = {}
+    for name, column in training.items():
+        if column.dtype.kind in "fM":
+            plans[name] = {"name": name} | ({"date": True} if column.dtype.kind == "M" else {})
+            measured[name] = _numbers(column, plans[name])
+        else:
+            plans[name] = _fit_levels(column, MOST_EMBEDDED if binned else MOST_ONE_HOT)
+    if not measured:
+        return list(plans.values())
+
+    values = np.stack(list(measured.values()))
+    gaps = np.isnan(values)
+    fills = np.ma.median(np.ma.array(values, mask=gaps), axis=1).filled(0)
+    np.copyto(values, fills[:, None], where=gaps)
+    bins = max(1, min(MOST_BINS, max(2, rows // ROWS_PER_BIN), BINS_OF_ALL_COLUMNS // len(values)))
+    wild = scaling.wild_columns(values.T)
+    for place, name in enumerate(measured):
+        plans[name] |= {"fill": float(fills[place]), "mark_missing": bool(gaps[place].any())}
+        if binned:
+            plans[name] |= _fit_bins(values[place], bins, wild[place])
+        elif wild[place]:
+            plans[name] |= scaling.fit_ranks(values[place])
+    return list(plans.values())
+
+
+def _fit_bins(values: Array, bins: int, wild: bool) -> Plan:
+    """Half of the knots share out the rows, and half the distinct values.
+
+    So a column that is mostly zeros still gets bins for the rest.
+    """
+    ordered = np.sort(values)
+    distinct = ordered[np.diff(ordered, prepend=-np.inf) > 0]
+    shares = np.linspace(0, 1, (bins + 1) // 2 + 1)
+    knots = np.union1d(_at(ordered, shares), _at(distinct, shares if bins > 2 else shares[:1]))
+    if len(knots) == 1:
+        knots = np.append(knots, knots[0] + max(1, abs(knots[0])))
+    places = np.arange(len(knots), dtype=float)
+    if wild:  # within a bin too, or an outlier would flatten the one that it ends
+        fine = np.union1d(knots, scaling.fit_ranks(values)["knots"])
+        ranks = np.searchsorted(ordered, fine)
+        places, knots = np.interp(ranks, np.searchsorted(ordered, knots), places), fine
+    return {"knots": knots.tolist(), "places": places.tolist(), "bins": int(places[-1])}
+
+
+def _at(ordered: Array, shares: Array) -> Array:
+    return ordered[np.rint(shares * (len(ordered) - 1)).astype(int)]
+
+
+def _fit_levels(column: pd.Series, most: int) -> Plan:
+    counts = as_keys(column).value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    common = counts[counts >= min(20, len(column) // 1000)][:most]
+    # As a new file would fare: a level seen once would not have been known.
+    filled = counts.drop("", errors="ignore")
+    known = filled[(filled > 1) & filled.index.isin(common.index)].sum() / max(1, filled.sum())
+    return {"name": column.name, "levels": common.index.tolist(), "known": float(known)}
+
+
+def _numbers(column: pd.Series, plan: Plan) -> Array:
+    """A date is its number of days since 1970."""
+    if not plan.get("date"):
+        return columns.numbers(column)
+    return (columns.times(column) - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+
+
+def _levels(column: pd.Series, plan: Plan) -> Array:
+    """Each row's place among the levels, or -1."""
+    codes, distinct = pd.factorize(as_text(column))
+    places = np.array(find_values(distinct.tolist(), plan["levels"]))
+    if (places < 0).any() and dates.may_hold_dates(plan["levels"][:50]):
+        places = np.where(places < 0, _find_dates(pd.Series(distinct), plan), places)
+    return places[codes]
+
+
+def _find_dates(cells: pd.Series, plan: Plan) -> Array:
+    """Levels that are dates, in another spelling. The reading that finds the most is right."""
+    levels, readings = pd.Series(plan["levels"], dtype=str), []
+    for level_order in dates.ORDERS:
+        known = dates.in_iso(levels, level_order).tolist()
+        for order in dates.ORDERS:
+            readings.append(np.array(find_values(dates.in_iso(cells, order).tolist(), known)))
+    return max(readings, key=lambda places: np.count_nonzero(places >= 0))
+
+
+def refuse_strangers(frame: pd.DataFrame, plans: list[Plan]) -> None:
+    """Refuses new rows in which next to none of a column's values are known.
+
+    A few rows may all hold new values by chance, so they are refused only where that is unlikely.
+    """
+    for plan in plans:
+        if not plan.get("levels"):
+            continue
+        cells = as_text(frame[plan["name"]])
+        cells = cells[cells != ""]
+        usual = min(plan.get("known", 0.9), 0.9)
+        if (1 - usual) ** len(cells) > 1e-4 * 0.99:
+            continue
+        unknown = cells[_levels(cells, plan) < 0]
+        if 1 - len(unknown) / len(cells) < FEWEST_RECOGNISED * usual:
+            raise Refusal(
+                f"the model knows next to none of the values in the column {plan['name']!r}: it "
+                f"holds {unknown.iloc[0]!r}, where training had such as {plan['levels'][0]!r}. "
+                f"Respell them, or empty the column to predict without it"
+            )
+
+
+def encode(frame: pd.DataFrame, plans: list[Plan], embeds: bool) -> tuple[Array, Array, Features]:
+    """The rows' numbers and level codes, and the features that they stand for.
+
+    If the model `embeds`, the levels of large columns are numbered after all other features.
+    """
+    numbers: list[Array] = []
+    codes: list[Array] = []
+    features: list[tuple[int, int, int]] = []  # as Features has them
+    large: list[Plan] = []
+    width = 0
+
+    def add_levels(plan: Plan, start: int) -> int:
+        places = _levels(by_name[plan["name"]], plan)
+        codes.append(np.where(places < 0, -1, start + places).astype(np.int32))
+        return start + len(plan["levels"])
+
+    by_name = dict(frame.items())
+    for plan in plans:
+        if embeds and len(plan.get("levels", ())) >= FEWEST_EMBEDDED:
+            large.append(plan)
+        elif "levels" in plan:
+            width = add_levels(plan, width)
+        else:
+            for values, bins in _number_features(by_name[plan["name"]], plan):
+                features += [(width + step, len(numbers), step) for step in range(bins)]
+                numbers.append(values.astype(np.float32))
+                width += bins
+    end = width
+    for plan in large:
+        end = add_levels(plan, end)
+    if not end:
+        raise Refusal(
+            "no category occurs often enough to learn from; use --codes or --text for such columns"
+        )
+    position, source, step = np.array(features, np.int64).reshape(-1, 3).T
+    layout = Features(width, position, source, step, len(large), end - width)
+    return (
+        _side_by_side(numbers, len(frame), np.float32),
+        _side_by_side(codes, len(frame), np.int32),
+        layout,
+    )
+
+
+def _number_features(column: pd.Series, plan: Plan) -> list[tuple[Array, int]]:
+    """The column's values and perhaps its gaps, each with the number of features that it gives."""
+    values = _numbers(column, plan)
+    gaps = np.isnan(values)
+    values = np.where(gaps, plan["fill"], values)
+    if "knots" in plan:
+        values = np.interp(values, plan["knots"], plan["places"])
+    parts = [(values, plan.get("bins", 1))]
+    return [*parts, (gaps, 1)] if plan["mark_missing"] else parts
+
+
+def _side_by_side(parts: list[Array], rows: int, kind: type) -> Array:
+    return np.stack(parts, axis=1) if parts else np.empty((rows, 0), kind)
+
+
+def moments(numbers: Array, codes: Array, features: Features) -> tuple[list[float], list[float]]:
+    """Each feature's mean and deviation, where no number is binned. Levels are only centred."""
+    mean = np.bincount(codes[codes >= 0], minlength=features.width) / len(codes)
+    deviation = np.ones(features.width)
+    if numbers.size:
+        mean[features.position], deviation[features.position] = scaling.moments(numbers)
+    return mean.tolist(), deviation.tolist()
