@@ -41,7 +41,7 @@ class Preparer:
         layout = (
             {"columns": list(raw)} if isinstance(raw, pd.DataFrame) else {"shape": raw.shape[1:]}
         )
-        recipe = {"kind": dataset.kind} | layout
+        recipe: Recipe = {"kind": dataset.kind} | layout
         if dataset.styles:
             recipe["styles"] = dataset.styles
         return self._prepare(raw, recipe, dataset.index.rows, dataset.input_fingerprint)

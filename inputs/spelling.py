@@ -167,7 +167,7 @@ def _sums_up(cells: Cells, names: list[str], row: int, data_rows: int) -> bool:
             sums.append(_is_sum(cells.series(name), row, data_rows, or_mean=says_so))
     if says_so:
         return has_gap or any(sums)
-    return any(sums) and (has_gap or np.mean(sums) >= 0.5)
+    return any(sums) and (has_gap or 2 * sum(sums) >= len(sums))
 
 
 def _is_sum(column: pd.Series, row: int, data_rows: int, or_mean: bool) -> bool:

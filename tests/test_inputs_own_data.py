@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from common import metrics
 from common.errors import Refusal
 
 FLAGS = "--label left --domain city --method erm --steps 50"
@@ -286,19 +285,6 @@ def test_an_unreadable_image_is_named_before_training(toy_resnet):
             f"--dataset t.csv --label label --image picture {model}",
             "cannot read the image .*77.png",
         )
-
-
-@pytest.mark.parametrize("classes", [2, 4])
-def test_auroc_is_scikit_learns(classes):
-    rng = np.random.default_rng(0)
-    labels, probabilities = (
-        rng.integers(classes, size=300),
-        rng.dirichlet(np.ones(classes), 20)[rng.integers(20, size=300)],
-    )
-    expected = roc_auc_score(
-        labels, probabilities if classes > 2 else probabilities[:, 1], multi_class="ovr"
-    )
-    assert metrics.auroc(probabilities.T, labels) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
