@@ -126,6 +126,11 @@ def test_corrections_share_erms_training_and_threshold_is_erm_tuned(monkeypatch)
     )
     assert len(trained) == 1 and by_label(results).nunique() == 5
     assert by_label(results)["threshold"] == by_label(results, "test_worst_tuned")["erm"]
+    run(f"--dataset toward_uniform --method erm {QUICK}", "later")
+    later = run(
+        f"--dataset toward_uniform --method threshold dfr recent_prior label_shift {QUICK}", "later"
+    )
+    assert len(trained) == 2 and by_label(later).equals(by_label(results))
 
 
 def test_offsets_do_not_overfit_a_small_validation_set():

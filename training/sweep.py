@@ -19,8 +19,8 @@ from common.errors import Refusal
 from common.settings import Run
 from inputs.tensors import Images
 from models import Stack
-from training import rates
-from training.checkpoints import resume_file
+from training import model_files, rates
+from training.checkpoints import Trained, resume_file
 from training.job import Job
 from training.outputs import Writer
 from training.rates import Train
@@ -178,13 +178,31 @@ class Worker:
 
     def __call__(self, runs: list[Run], progress: Callable[[int], Any]) -> Summaries:
         try:
-            summaries = self.write(runs, self.train(self.job, runs, progress))
+            trained = _restored(self.job, runs) or self.train(self.job, runs, progress)
+            summaries = self.write(runs, trained)
         except torch.OutOfMemoryError as error:
             raise Refusal("the device ran out of memory; try a smaller --batch-size") from error
         if path := resume_file(self.job, runs):
             path.unlink(missing_ok=True)
         gc.collect()  # it seldom runs by itself, and a cycle may hold a whole model
         return summaries
+
+
+def _restored(job: Job, runs: list[Run]) -> Trained | None:
+    """A stack from saved runs, so that a correction added later does not train them again."""
+    names = [job.identity(one)["run"] for one in runs]
+    records = [_finished(job, name, needs_model=True) or {} for name in names]
+    if not all(record.get("chosen") for record in records):
+        return None
+    seeds, classes = [one.seed for one in runs], np.ones((len(runs), job.dataset.trained_classes))
+    model = Stack(job.architecture, job.settings, job.inputs.shape, seeds, classes)
+    for position, name in enumerate(names):
+        saved = model_files.read(results.weights_file(job.running.results, name))
+        for key, value in model.tensors().items():
+            value[position] = saved.tensors[key]
+    samplers = [grid.sampler(one.method, job.dataset, job.index) for one in runs]
+    sampled = np.array([record["sampled"] for record in records])
+    return Trained(model.to(job.device), samplers, sampled, [one["history"] for one in records])
 
 
 def _train_all(worker: Worker, todo: list[Run], run_bytes: int, grid_size: int) -> Summaries:
