@@ -8,6 +8,7 @@ them apart. This file needs only numpy, so it can be copied into another project
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,9 +23,9 @@ Array = np.ndarray
 
 
 class Group(NamedTuple):
-    """Groups as a pairing function sees them. Each field is an array, so combine tests with & and
-    |.
+    """Groups as a pairing function sees them.
 
+    Each field is an array, so combine tests with & and |.
     Classes and domains are numbered from 0 in the natural order of their names.
     """
 
@@ -444,51 +445,170 @@ class Sampler:
         return self._subsets[seed]
 
 
-class SelectiveBatches:
-    """A `batch_sampler` for any PyTorch DataLoader. Each pass is a fresh epoch.
+# --- In another training loop --------------------------------------------------------------------
 
-    Keywords set fields of the method, such as `criterion` and `resample`. For a mixed method a
-    batch holds its anchors, then their partners; `mix` folds the two halves together.
+
+class SelectiveBatches:
+    """A `batch_sampler` for any PyTorch DataLoader.
+
+    Keywords set fields of the method, such as `criterion`, `resample` and `mix`. For a mixed method
+    a batch holds its anchors, then their partners; `mix` folds the two halves together.
+    `num_replicas` and `rank` are those of torch.distributed unless you give them.
     """
 
     def __init__(
         self,
         labels: ArrayLike,
-        domains: ArrayLike,
+        domains: ArrayLike | None,
         name: str,
         batch_size: int = 64,
         seed: int = 0,
+        *,
+        num_replicas: int | None = None,
+        rank: int | None = None,
         **fields: Any,
     ) -> None:
-        method = variant(name, **fields)
-        if method.objective != "cross_entropy" or method.correction or method.mix in MIXES[1:]:
-            raise ValueError(f"{name} with these fields is more than a way to sample and mix")
-        classes, labels = np.unique(np.asarray(labels), return_inverse=True)
-        names, domains = np.unique(np.asarray(domains), return_inverse=True)
-        self.sampler = Sampler(GroupIndex(labels, domains, classes, names), method)
-        if self.sampler.unpaired_share > 1 - 1e-9:
-            raise ValueError(f"no example has a {method.criterion} partner")
-        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
-        self.lambdas = np.random.default_rng([seed, LAMBDAS])
+        self.method = _sampling_method(name, fields)
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        if (num_replicas, rank) != (None, None) and rank not in range(num_replicas or 0):
+            raise ValueError("give num_replicas and rank together, with rank below num_replicas")
+        classes, labels = _numbered(labels, "labels")
+        if (labels == len(classes)).any():
+            raise ValueError("labels has missing values")
+        names, domains = _numbered(np.zeros(len(labels)) if domains is None else domains, "domains")
+        if len(domains) != len(labels):
+            raise ValueError(f"labels has {len(labels)} rows, but domains has {len(domains)}")
+        if (domains == len(names)).any():
+            names = np.append(names.astype(str), "(missing)")
+        self._draws = Sampler(GroupIndex(labels, domains, classes, names), self.method)
+        if self._draws.unpaired_share > 1 - 1e-9:
+            raise ValueError(f"no example has a {self.method.criterion} partner")
+
+        self.classes = _columns_of_soft_labels(classes)
+        self.examples, self.seed, self.epoch = batch_size, seed, 0
+        # Accelerate reads this as the length of the lists that are yielded.
+        self.batch_size = 2 * batch_size if self.method.mix else batch_size
+        self._replicas, self._rank = num_replicas, rank
+        self._counts_epochs = True
+        self._lambdas = np.random.default_rng([seed, LAMBDAS])
+
+    def set_epoch(self, epoch: int) -> None:
+        """As in torch's DistributedSampler. Until it is called, each pass is the next epoch."""
+        self.epoch, self._counts_epochs = epoch, False
+
+    @property
+    def sampler(self) -> SelectiveBatches:
+        """Lightning and Accelerate call `batch_sampler.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
-        return -(-self.sampler.index.rows // self.batch_size)
+        replicas, _ = self._place()
+        accelerate = sys.modules.get("accelerate.state")
+        if self._replicas is None and accelerate and accelerate.is_initialized():
+            replicas = 1  # Accelerate shortens the epoch itself
+        return -(-self._draws.index.rows // (self.examples * replicas))
 
     def __iter__(self) -> Iterator[list[int]]:
-        self.epoch += 1
-        rows = self.sampler.draw(Streams(self.seed, self.epoch, len(self), self.batch_size))
-        return (batch.tolist() for batch in np.concatenate(list(rows), axis=1))
+        # A generator starts at its first batch, so the spare iterator that a DataLoader with
+        # workers makes uses up no epoch.
+        replicas, rank = self._place()
+        streams = Streams(self.seed, 1 + self.epoch * replicas + rank, len(self), self.examples)
+        self._lambdas = streams.generator(LAMBDAS)
+        if self._counts_epochs:
+            self.epoch += 1
+        for batch in np.concatenate(list(self._draws.draw(streams)), axis=1):
+            yield batch.tolist()
+
+    def _place(self) -> tuple[int, int]:
+        """The number of processes and this one's rank. They may start after this is built."""
+        if self._replicas:
+            return self._replicas, self._rank or 0
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_world_size(), distributed.get_rank()
+        return 1, 0
 
     def mix(self, *tensors: Any) -> tuple[Any, ...]:
-        """Mixes float tensors with one lambda per pair. Unmixed methods change nothing."""
-        alpha, size = self.sampler.method.alpha, self.batch_size
-        if alpha is None:
+        """Mixes all of a batch's tensors with one lambda per pair. Unmixed methods change nothing.
+
+        Integer labels come back as soft labels. For CutMix the images must come first.
+        """
+        if not self.method.mix:
             return tensors
-        lam = self.lambdas.beta(alpha, alpha, size)
-        return tuple(
-            mixup(t[:size], t[size:], t.new_tensor(lam).view(-1, *[1] * (t.ndim - 1)))
-            for t in tensors
-        )
+        if lengths := {len(tensor) for tensor in tensors} - {self.batch_size}:
+            raise ValueError(f"mix takes a whole batch of {self.batch_size} rows, not {lengths}")
+        lam = self._lambdas.beta(self.method.alpha or 0, self.method.alpha or 0, self.examples)
+        if self.method.mix != "cutmix":
+            return tuple(self._blend(tensor, lam) for tensor in tensors)
+
+        images, *others = tensors
+        if images.ndim < 3 or images.shape[-1] <= 4:
+            raise ValueError("CutMix takes images first, shaped (batch, channels, height, width)")
+        masks = cutmix_masks(lam, self._lambdas.random((self.examples, 2)), *images.shape[-2:])
+        kept = images.new_tensor(masks).bool()
+        kept = kept.view(self.examples, *[1] * (images.ndim - 3), *kept.shape[1:])
+        pasted = images[: self.examples].where(kept, images[self.examples :])
+        return pasted, *(self._blend(tensor, masks.mean(axis=(1, 2))) for tensor in others)
+
+    def _blend(self, tensor: Any, lam: Array) -> Any:
+        values = tensor if tensor.is_floating_point() else self._as_floats(tensor)
+        weights = values.new_tensor(lam).view(-1, *[1] * (values.ndim - 1))
+        mixed = mixup(values[: self.examples], values[self.examples :], weights)
+        images_of_bytes = tensor.ndim >= 3 and str(tensor.dtype) == "torch.uint8"
+        return mixed.round().byte() if images_of_bytes else mixed  # later steps scale by the type
+
+    def _as_floats(self, tensor: Any) -> Any:
+        """Class numbers become one-hot rows. A column of 0 and 1 is a binary target already."""
+        column_of_labels = tensor.shape[1:] == (1,) and len(self.classes) > 2
+        if tensor.ndim > 1 and not column_of_labels:
+            return tensor.float()
+        numbers = tensor.long().view(-1, 1)
+        one_hot = numbers == numbers.new_tensor(self.classes)
+        if not one_hot.any(dim=1).all():
+            raise ValueError("mix got integers that are not among the labels; pass them as floats")
+        return one_hot.float()
+
+
+def _sampling_method(name: str, fields: dict[str, Any]) -> Method:
+    if name not in METHODS:
+        raise ValueError(f"there is no method {name!r}, only {', '.join(METHODS)}")
+    method = variant(name, **fields)
+    if method.objective != "cross_entropy" or method.correction:
+        raise ValueError(f"{name} with these fields is more than a way to sample and mix")
+    choices = {"criterion": CRITERIA, "otherwise": CRITERIA, "resample": RESAMPLING, "mix": MIXES}
+    for field, known in choices.items():
+        if (value := getattr(method, field)) not in (None, *known):
+            raise ValueError(f"there is no {field} {value!r}, only {', '.join(known)}")
+    if method.mix and not (method.criterion and method.alpha):
+        raise ValueError(f"{name} does not mix; use mixup, selective_mixup or lisa")
+    return method
+
+
+def _numbered(column: Any, argument: str) -> tuple[Array, Array]:
+    """The distinct values in order, and each row's number among them. Missing ones come last."""
+    values = np.asarray(column.cpu() if hasattr(column, "cpu") else column)
+    if values.shape[1:] not in ((), (1,)) or not values.ndim or not values.size:
+        raise ValueError(f"{argument} needs one value per row, but has the shape {values.shape}")
+    values = values.ravel()
+    if values.dtype == object:  # None, and the missing values of pandas
+        missing = np.isin([str(value) for value in values], ["None", "nan", "<NA>", "NaT"])
+        missing &= np.array([not isinstance(value, str) for value in values])
+        present = np.array(values[~missing].tolist())
+    else:
+        missing = values != values
+        present = values[~missing]
+    distinct, found = np.unique(present, return_inverse=True)
+    numbers = np.full(len(values), len(distinct))
+    numbers[~missing] = found
+    return distinct, numbers
+
+
+def _columns_of_soft_labels(classes: Array) -> Array:
+    """The integer that each column stands for. As in torch, class k is column k where it can be."""
+    if classes.dtype.kind not in "biuf" or (classes.astype(float) % 1).any():
+        return np.arange(len(classes))
+    return np.arange(int(classes[-1]) + 1) if classes[0] >= 0 else classes.astype(int)
 
 
 # --- From a pairing function to fast draws -------------------------------------------------------

@@ -1,5 +1,8 @@
 """The sampler and the mixing rules, against answers worked out without them."""
 
+import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,7 +10,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -288,25 +293,119 @@ def test_cutmix_pastes_one_whole_box():
     assert (~masks).any(axis=0).all()
 
 
-def test_batch_sampler_gives_new_pairs_each_epoch_and_refuses_the_impossible():
+Y, DOMAIN = np.arange(80) % 2, np.arange(80) // 40
+
+
+def test_batch_sampler_gives_new_pairs_each_epoch():
     labels, domains = np.array(["cat", "dog"] * 20), ["in", "in", "out", "out"] * 10
-    batches = SelectiveBatches(
-        labels, domains, "selective_mixup", batch_size=8, criterion="diff_class"
-    )
+    batches = SelectiveBatches(labels, domains, "selective_mixup", 8, criterion="diff_class")
     first, second = list(batches), list(batches)
     assert len(first) == 5 and first != second
     assert all((labels[batch[:8]] != labels[batch[8:]]).all() for batch in first)
-    with pytest.raises(ValueError, match="no example has a diff_domain partner"):
-        SelectiveBatches(labels, ["in"] * 40, "selective_mixup", criterion="diff_domain")
 
 
-def test_readme_example_learns_with_methods_py_alone(tmp_path):
+def epoch_of(batches, workers=0):
+    """Its batches, mixed."""
+    loader = torch.utils.data.DataLoader(
+        torch.arange(80.0), batch_sampler=batches, num_workers=workers
+    )
+    return [batches.mix(rows)[0].tolist() for rows in loader]
+
+
+def test_an_epoch_depends_on_the_seed_and_its_number_alone():
+    unbroken, with_workers, resumed = (SelectiveBatches(Y, DOMAIN, "lisa", 8) for _ in range(3))
+    epochs = [epoch_of(unbroken) for _ in range(3)]
+    assert [epoch_of(with_workers, workers=1) for _ in range(3)] == epochs
+    resumed.sampler.set_epoch(2)  # as Lightning calls it
+    assert epoch_of(resumed) == epoch_of(resumed) == epochs[2] != epochs[1]
+
+
+TWO_RANKS = """
+import json, sys, numpy as np, torch
+from methods import SelectiveBatches
+pairs = SelectiveBatches(np.arange(88) % 2, np.arange(88) // 44, "selective_mixup", 8)
+torch.distributed.init_process_group("gloo", sys.argv[1], world_size=2, rank=int(sys.argv[2]))
+print(json.dumps([list(pairs), pairs.mix(torch.arange(16.0))[0].tolist()]))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_processes_get_different_whole_pairs(tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [sys.executable, "-c", TWO_RANKS, (tmp_path / "store").as_uri()]
+    options = {"cwd": Path(__file__).parent, "env": os.environ | loopback}
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, **options) for rank in "01"]
+    batches, mixed = zip(*(json.loads(one.communicate()[0]) for one in ranks), strict=True)
+    rows = np.array(batches)
+    assert rows.shape == (2, 6, 16) and (rows[..., :8] % 2 != rows[..., 8:] % 2).all()
+    assert len(np.unique(rows.reshape(12, 16), axis=0)) == 12 and mixed[0] != mixed[1]
+
+
+def test_mix_takes_integer_labels_one_hot_labels_and_bytes():
+    labels = np.arange(80) % 3
+    batches = SelectiveBatches(labels, DOMAIN, "selective_mixup", 8)
+    y = torch.as_tensor(labels[next(iter(batches))])
+    images = (100 * y).byte().view(-1, 1, 1, 1)
+    forms = y, y[:, None], torch.nn.functional.one_hot(y, 3)
+    expected, mixed_images, *mixed = batches.mix(torch.eye(3)[y], images, *forms)
+    assert all(one.equal(expected) for one in mixed) and expected.max() < 1
+    assert mixed_images.dtype == torch.uint8
+    assert (mixed_images.flatten() - expected @ torch.tensor([0.0, 100, 200])).abs().max() <= 0.5
+    with pytest.raises(ValueError, match="not among the labels"):
+        batches.mix(y - 1)
+    with pytest.raises(ValueError, match="a whole batch of 16"):
+        batches.mix(y[:8])
+
+
+def test_cutmix_labels_are_the_pasted_area():
+    batches = SelectiveBatches(Y, DOMAIN, "selective_mixup", 8, mix="cutmix")
+    y = torch.as_tensor(Y[next(iter(batches))])
+    images, targets = batches.mix(y.byte().view(-1, 1, 1, 1).expand(-1, 3, 9, 12), y)
+    assert images.shape == (8, 3, 9, 12) and len(targets.unique()) > 4
+    torch.testing.assert_close(images.float().mean((1, 2, 3)), targets[:, 1])
+
+
+@pytest.mark.parametrize(
+    "domains",
+    [
+        pd.Series(["north", None] * 40),
+        pd.Series([7, None] * 40, dtype="Int64"),
+        pd.Series([True, None] * 40, dtype="boolean"),
+        pd.DataFrame({"site": pd.Categorical(["north", None] * 40)}),
+        torch.tensor([[0.5], [np.nan]] * 40),
+        ["None", None] * 40,
+    ],
+)
+def test_columns_come_in_many_forms_and_missing_domains_are_one_domain(domains):
+    labels = pd.DataFrame({"y": DOMAIN})
+    expected = list(SelectiveBatches(DOMAIN, Y, "lisa", 8))
+    assert list(SelectiveBatches(labels, domains, "lisa", 8)) == expected
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"domains": DOMAIN[:50]}, "labels has 80 rows, but domains has 50"),
+        ({"labels": np.eye(2)[Y]}, "labels needs one value per row"),
+        ({"labels": [1, None] * 40}, "labels has missing values"),
+        ({"domains": None, "criterion": "diff_domain"}, "no example has a diff_domain partner"),
+        ({"criterion": "other_class"}, "no criterion 'other_class'"),
+        ({"name": "erm", "mix": "cutmix"}, "does not mix"),
+        ({"name": "irm"}, "more than a way to sample"),
+        ({"rank": 1}, "together"),
+    ],
+)
+def test_batch_sampler_names_what_is_wrong(changes, message):
+    with pytest.raises(ValueError, match=message):
+        SelectiveBatches(**{"labels": Y, "domains": DOMAIN, "name": "selective_mixup"} | changes)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/own-loop.md"])
+def test_the_documented_loops_learn_with_methods_py_alone(tmp_path, page):
     repo = Path(__file__).parent
-    example = (repo / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    examples = re.findall(r"```python\n(.*?)```", (repo / page).read_text(), re.DOTALL)
+    ours = [one for one in examples if "SelectiveBatches" in one and "Lightning" not in one]
     shutil.copy(repo / "methods.py", tmp_path)
     check = "assert (model(x).argmax(1) == y)[y != domain].float().mean() > 0.85"
-    subprocess.run(
-        [sys.executable, "-c", f"import torch; torch.manual_seed(0)\n{example}\n{check}"],
-        cwd=tmp_path,
-        check=True,
-    )
+    script = "\n".join(["import torch; torch.manual_seed(0)", *ours, check])
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
