@@ -255,7 +255,11 @@ def waterbirds(path: Path, _: Source) -> Dataset:
 
 @dataset(
     Files(
-        ["celeb[aA]*/list_attr_celeba.csv", "celeb[aA]*/list_attr_celeba.txt"],
+        [
+            f"celeb[aA]*/{folder}list_attr_celeba.{ending}"
+            for folder in ("", "data/")  # the second is group_DRO's layout
+            for ending in ("csv", "txt")
+        ],
         home="https://www.kaggle.com/datasets/jessicali9530/celeba-dataset",
         rows=202_599,
     ),
@@ -426,7 +430,9 @@ WILD_TIME_METHODS = MethodDefaults("same_class", 1.0, {"coral": 0.9})
 
 def _wild_time_files(name: str, drive_id: str, rows: int, *tables: str) -> Files:
     patterns = [f"{folder}{name}{end}" for end in (".pkl", ".hdf5") for folder in (f"{name}/", "")]
-    return Files([*patterns, *tables], {f"{name}.pkl": drive_url(drive_id)}, rows=rows)
+    urls = {f"{name}.pkl": drive_url(drive_id)}
+    # The texts' HDF5 copies lack one row a year, and none has more than 16 years.
+    return Files([*patterns, *tables], urls, rows=rows, spare_rows=16)
 
 
 def _split_by_year(early: Array, strata: Array, validation: float, data_seed: int) -> Array:
@@ -436,6 +442,7 @@ def _split_by_year(early: Array, strata: Array, validation: float, data_seed: in
 
 
 def _texts_by_year(path: Path, field: str, last_training_year: int, data_seed: int) -> Dataset:
+    notes = []
     if path.suffix in (".pkl", ".hdf5"):
         texts, labels, years, split = formats.wild_time(path, field, "category", last_training_year)
     else:
@@ -443,8 +450,9 @@ def _texts_by_year(path: Path, field: str, last_training_year: int, data_seed: i
         texts, labels = rows[field].array, as_text(rows.category)
         years = as_numbers(rows.year)[0].astype(int).to_numpy()
         split = _split_by_year(years <= last_training_year, years, 0.1, data_seed)
+        notes.append("Validation: a random tenth of each training year, not Wild-Time's own tenth")
     inputs = pd.DataFrame({field: texts}, dtype=str)
-    return assemble(inputs, "text", labels, years, split, scoring=OVER_DOMAINS)
+    return assemble(inputs, "text", labels, years, split, scoring=OVER_DOMAINS, notes=notes)
 
 
 @dataset(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import http.client
+import gzip
 import os
 import pickle
 import shutil
 import tarfile
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -17,14 +16,14 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from common.dataset import Dataset
 from common.errors import Refusal
 from common.options import Source
 from common.splits import TEST
+from inputs import transfers
 
-TIMEOUT_SECONDS = 15
+DAMAGED = EOFError, gzip.BadGzipFile, tarfile.TarError, zipfile.BadZipFile, zlib.error
 MISREAD = (
     OSError,
     EOFError,
@@ -42,7 +41,8 @@ def drive_url(file_id: str) -> str:
 
 
 def wilds_urls(folder: str, revision: str) -> dict[str, str]:
-    repository = f"https://huggingface.co/datasets/pangwei/wilds-{folder.split('_')[0]}"
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    repository = f"{hub}/datasets/pangwei/wilds-{folder.split('_')[0]}"
     return {f"{folder}.tar.gz": f"{repository}/resolve/{revision}/{folder}.tar.gz"}
 
 
@@ -55,6 +55,7 @@ class Files:
     home: str = ""  # where to get it by hand
     rows: int = 0  # of the official data, over the splits in use
     test_rows: int = 0  # for data whose other counts are unknown
+    spare_rows: int = 0  # how many an official copy may lack
 
     def find(self, *folders: Path) -> Path | None:
         for folder in folders:
@@ -102,7 +103,8 @@ class Files:
         official = self.rows or self.test_rows
         if not official:
             return "user"
-        return "official" if abs(found - official) <= official // 10_000 else "unofficial"
+        tolerance = max(self.spare_rows, official // 10_000)
+        return "official" if abs(found - official) <= tolerance else "unofficial"
 
     def _fetch(self, name: str, source: Source, check: Callable[[Path], Any]) -> None:
         if not self.urls:
@@ -124,57 +126,42 @@ def download(urls: dict[str, str], folder: Path, check: Callable[[Path], Any]) -
     """Saves each {file name: URL} in `folder`, unpacking archives.
 
     Nothing lands there unless `check` passes on a scratch folder that stands in for its parent.
+    That folder outlives an interruption or a full disk, so that the next try goes on from there.
     """
     scratch = folder.with_name(f".{folder.name}.part")
-    staged = scratch / folder.name
-    shutil.rmtree(scratch, ignore_errors=True)
+    staged, arriving = scratch / folder.name, scratch / ".arriving"
+    for one in staged, arriving:
+        one.mkdir(parents=True, exist_ok=True)
+    for name, url in urls.items():
+        if not (arriving / name).exists() and not (staged / name).exists():
+            transfers.fetch(url, arriving / name)
+
     try:
-        staged.mkdir(parents=True)
-        for name, url in urls.items():
-            _fetch(url, staged / name)
-            if name.endswith((".tar.gz", ".zip")):
-                _unpack(staged / name)
+        for name in urls:
+            if name.endswith(transfers.ARCHIVES):
+                _unpack(arriving / name, staged)
+            elif (arriving / name).exists():
+                (arriving / name).replace(staged / name)
         check(scratch)
-        if folder.exists():
-            for item in staged.iterdir():
-                if not (folder / item.name).exists():  # the user's own files stay
-                    item.rename(folder / item.name)
-        else:
-            staged.rename(folder)
-    except (
-        EOFError,
-        http.client.HTTPException,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (Refusal, *DAMAGED) as error:
+        shutil.rmtree(scratch)  # it is not the data, so it is not worth keeping
         raise Refusal(str(error)) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
-
-def _fetch(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-        if response.headers.get_content_type() == "text/html" or response.peek(
-            64
-        ).lstrip().startswith(b"<"):
-            raise Refusal("the server sent a web page, not the file")
-        expected = int(response.headers.get("Content-Length", 0))
-        with tqdm.wrapattr(
-            response, "read", total=expected or None, desc=path.name, leave=False
-        ) as source:
-            shutil.copyfileobj(source, file, 1 << 20)
-        if file.tell() < expected:
-            raise Refusal(f"the transfer stopped after {file.tell():,} of {expected:,} bytes")
-
-
-def _unpack(archive: Path) -> None:
-    if tarfile.is_tarfile(archive):
-        with tarfile.open(archive) as tar:
-            tar.extractall(
-                archive.parent, filter="data"
-            )  # the filter refuses paths and links that lead outside
+    if folder.exists():
+        for item in staged.iterdir():
+            if not (folder / item.name).exists():  # the user's own files stay
+                item.rename(folder / item.name)
     else:
+        staged.rename(folder)
+    shutil.rmtree(scratch)
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    if not tarfile.is_tarfile(archive):
         with zipfile.ZipFile(archive) as bundle:
-            bundle.extractall(archive.parent)
-    archive.unlink()
+            bundle.extractall(folder)
+        return
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")  # refuses paths and links that lead outside
+        while tar.fileobj and tar.fileobj.read(1 << 20):  # gzip's checksum comes at the very end
+            pass

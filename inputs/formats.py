@@ -49,10 +49,7 @@ def celeba_tables(path: Path) -> tuple[pd.DataFrame, pd.Series]:
 
 class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (
-            "data.utils",
-            "Mode",
-        ):  # early Wild-Time files key their parts 0, 1, 2 by this enum
+        if (module, name) == ("data.utils", "Mode"):  # early Wild-Time files key their parts by it
             return int
         module = module.replace("numpy.core.", "numpy._core.")
         if (module, name) not in PICKLE_ALLOWED:
@@ -70,29 +67,20 @@ def load_pickle(path: Path) -> Any:
 def wild_time(
     path: Path, input_field: str, label_field: str, last_training_year: int
 ) -> tuple[Array, Array, Array, Array]:
-    """Inputs, labels, years and splits of Wild-Time's fixed split, from its pickle or the HDF5
-    copy.
-    """
+    """Inputs, labels, years and splits of Wild-Time's fixed split, from its pickle or HDF5."""
     fields = input_field, label_field
     years = _hdf5_years(path, fields) if path.suffix == ".hdf5" else load_pickle(path)
+    input_type = np.float32 if input_field == "images" else object
     pieces = []
     for year, parts in sorted(years.items()):
         # Part 2 is the whole year: it overlaps parts 0 and 1.
-        for part, split in [(0, TRAIN), (1, VAL)] if year <= last_training_year else [(2, TEST)]:
-            inputs, labels = (parts[part][field] for field in fields)
-            inputs = np.asarray(inputs, np.float32 if fields[0] == "images" else object)
-            if len(labels):
-                pieces.append(
-                    (
-                        inputs,
-                        np.asarray(labels),
-                        np.full(len(labels), year),
-                        np.full(len(labels), split),
-                    )
-                )
-    inputs, labels, domains, splits = (
-        np.concatenate(column) for column in zip(*pieces, strict=True)
-    )
+        splits_of_parts = {0: TRAIN, 1: VAL} if year <= last_training_year else {2: TEST}
+        for part, split in splits_of_parts.items():
+            inputs = np.asarray(parts[part][input_field], input_type)
+            labels = np.asarray(parts[part][label_field])
+            if rows := len(labels):
+                pieces.append((inputs, labels, np.full(rows, year), np.full(rows, split)))
+    inputs, labels, domains, splits = map(np.concatenate, zip(*pieces, strict=True))
     return inputs, labels, domains, splits
 
 
@@ -100,10 +88,8 @@ def _hdf5_years(path: Path, fields: tuple[str, str]) -> dict[int, Any]:
     import h5py
 
     def read(part: Any) -> list[Array]:
-        return [
-            part["images"][:] if "images" in part else part["text"].asstr()[:],
-            part["labels"][:],
-        ]
+        inputs = part["images"][:] if "images" in part else part["text"].asstr()[:]
+        return [inputs, part["labels"][:]]
 
     years = {}
     with h5py.File(path) as file:
@@ -115,42 +101,33 @@ def _hdf5_years(path: Path, fields: tuple[str, str]) -> dict[int, Any]:
 
 
 def mimic_stays(diagnoses: Path) -> pd.DataFrame:
-    """Wild-Time's stays from the MIMIC-IV tables, but with each patient's admissions in order of
-    date.
-    """
+    """Wild-Time's stays from the MIMIC-IV tables, but with admissions in order of date."""
 
     def table(name: str, text: list[str], numbers: list[str]) -> pd.DataFrame:
         beside = diagnoses.with_name(diagnoses.name.replace("diagnoses_icd", name))
-        in_core = (
-            diagnoses.parent.with_name("core") / beside.name
-        )  # where MIMIC-IV v1.0 keeps two of the tables
+        in_core = diagnoses.parent.with_name("core") / beside.name  # as in MIMIC-IV v1.0
         return csv(in_core if in_core.exists() else beside, text, numbers)
 
     def codes(name: str, kind: str) -> pd.Series:
-        rows = table(name, ["icd_code", "icd_version"], ["hadm_id", "seq_num"]).sort_values(
-            "seq_num", kind="stable"
-        )
+        rows = table(name, ["icd_code", "icd_version"], ["hadm_id", "seq_num"])
+        rows = rows.sort_values("seq_num", kind="stable")
         code = rows.icd_code.str.strip()
         long = (kind == "dx") & (rows.icd_version == "9") & code.str.startswith("E")
         tokens = f"{kind}:ICD" + rows.icd_version + "_" + code.str[:4].where(long, code.str[:3])
         return tokens.astype(object).groupby(rows.hadm_id).agg(" ".join)
 
     patients = table("patients", ["anchor_year_group"], ["subject_id", "anchor_age", "anchor_year"])
-    stays = table("admissions", ["admittime"], ["subject_id", "hadm_id"]).merge(
-        patients, on="subject_id"
-    )
-    stays = stays.assign(admitted=pd.to_datetime(stays.admittime)).sort_values(
-        ["subject_id", "admitted"]
-    )
-    # Before any filter: a return to hospital counts even if that later stay is not itself an
-    # example.
-    stays["readmitted"] = (
-        stays.groupby("subject_id").admitted.shift(-1) - stays.admitted
-    ).dt.days <= 15
+    stays = table("admissions", ["admittime"], ["subject_id", "hadm_id"])
+    stays = stays.merge(patients, on="subject_id")
+    stays["admitted"] = pd.to_datetime(stays.admittime)
+    stays = stays.sort_values(["subject_id", "admitted"])
+    # Before any filter: a return to hospital counts even if that stay is not itself an example.
+    next_admission = stays.groupby("subject_id").admitted.shift(-1)
+    stays["readmitted"] = (next_admission - stays.admitted).dt.days <= 15
     offset = stays.admitted.dt.year - stays.anchor_year
     year = offset + stays.anchor_year_group.str[:4].astype(int)
     stays["period"] = 2008 + (year.clip(lower=2008) - 2008) // 3 * 3
-    stays["codes"] = stays.hadm_id.map(
-        codes("diagnoses_icd", "dx") + " " + codes("procedures_icd", "tr")
-    )
-    return stays[stays.codes.notna() & (offset + stays.anchor_age).between(18, 89) & (year < 2020)]
+    codes_by_stay = codes("diagnoses_icd", "dx") + " " + codes("procedures_icd", "tr")
+    stays["codes"] = stays.hadm_id.map(codes_by_stay)
+    adult = (offset + stays.anchor_age).between(18, 89)
+    return stays[stays.codes.notna() & adult & (year < 2020)]

@@ -78,12 +78,14 @@ def test_waterbirds():
     assert result["chosen"]["test"]["rows"] == pytest.approx(13 / 18)
 
 
-@pytest.mark.parametrize("form", ["csv", "txt"])
-def test_celeba(form):
+@pytest.mark.parametrize(
+    "form, place", [("csv", "celebA_v1.0"), ("txt", "celeba"), ("csv", "celebA/data")]
+)
+def test_celeba(form, place):
     rows = four_groups()
     names = [f"{number:06}.jpg" for number in rows.index]
     path = folder(
-        "celebA_v1.0", [f"img_align_celeba/{name}" for name in names], rows.shown, size=(178, 218)
+        place, [f"img_align_celeba/{name}" for name in names], rows.shown, size=(178, 218)
     )
     attributes = pd.DataFrame(
         {"image_id": names, "Bald": -1, "Blond_Hair": 2 * rows.y - 1, "Male": 2 * rows.place - 1}
@@ -311,6 +313,24 @@ def test_wild_time_texts(name, field, split_year, form):
         parts[2] = {key: values.tolist() for key, values in parts[2].items()}
     save_wild_time(name, years, form)
     check(f"{name} --fraction 1 {BAG}", 32, **YEARS)
+
+
+def test_huffposts_hdf5_copy_is_official_without_one_row_a_year():
+    with h5py.File(folder("") / "huffpost.hdf5", "w") as file:
+        years = np.array_split(np.arange(63_907 - 7), 7)
+        for year, rows in enumerate(years, 2012):
+            for part, some in ("train", rows[900:]), ("test", rows[:900]):
+                file[f"{year}/{part}/labels"] = some % 11
+                file[f"{year}/{part}/text"] = some.astype("S")
+    assert load("--dataset huffpost").origin == "official"
+
+
+def test_huffpost_reads_a_table():
+    rows = pd.DataFrame({"year": np.repeat([2014, 2015, 2016], 20), "category": ["A", "B"] * 30})
+    rows.assign(headline=["NA", "", "007"] * 20).to_csv(folder("huffpost") / "wild_time.csv")
+    dataset = load("--dataset huffpost")
+    assert np.bincount(dataset.split).tolist() == [36, 4, 20]
+    assert set(dataset.inputs.headline) == {"NA", "", "007"}
 
 
 def test_mimic_pickle_is_scored_by_auroc_and_keys_codes_by_type():
