@@ -9,13 +9,42 @@ repo=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 [ -f "$repo/train.py" ] || repo=${SLURM_SUBMIT_DIR:-$PWD} # Slurm runs a copy of this script
 python=$repo/.venv/bin/python
 
+refuse() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+new_enough() { # exits with 3 if this Python is too old, and otherwise if it does not run at all
+  "$1" -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11, 4) else 3)' >/dev/null 2>&1
+}
+
+make_venv() {
+  for candidate in python3 python3.14 python3.13 python3.12 python3.11; do
+    if new_enough "$candidate"; then
+      "$candidate" -m venv "$@" "$repo/.venv"
+      return
+    fi
+  done
+  refuse "this needs Python 3.11.4 or newer on the PATH; on a cluster, load its module first"
+}
+
 set_up() { # installs a requirements file, unless that very file was installed before
   (
     if command -v flock >/dev/null; then flock 9; fi # array tasks start together
+    status=0
+    new_enough "$python" || status=$?
+    if [ $status = 3 ]; then
+      make_venv --clear
+    elif [ ! -e "$python" ] && [ ! -L "$python" ]; then
+      rm -f "$repo"/.venv/installed-*
+      make_venv
+    elif [ $status != 0 ]; then # perhaps only on this node, so other jobs may be using it
+      refuse "$python does not run here; load the Python that made it, or delete $repo/.venv"
+    fi
     wanted=$(cat "$repo/requirements.txt" "$repo/$1")
     if [ "$wanted" != "$(cat "$repo/.venv/installed-$1" 2>/dev/null)" ]; then
       echo "Setting up $repo/.venv"
-      [ -x "$repo/.venv/bin/pip" ] || python3 -m venv "$repo/.venv"
+      [ -x "$repo/.venv/bin/pip" ] || "$python" -m ensurepip --default-pip >/dev/null
       "$python" -m pip install --quiet -r "$repo/$1"
       echo "$wanted" >"$repo/.venv/installed-$1"
     fi
@@ -37,23 +66,47 @@ while [ $# -gt 0 ] && [[ $1 != --* ]]; do
   datasets+=("$1")
   shift
 done
-results=results previous=
-for argument; do
-  [ "$previous" != --results ] || results=$argument
-  [[ $argument != --results=* ]] || results=${argument#*=}
-  previous=$argument
+results=results shard= flags=()
+while [ $# -gt 0 ]; do
+  case $1 in
+  --results=* | --shard=* | --device=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+  --results) results=${2:-} && flags+=("$1") ;;
+  --shard) shard=${2:-} && shift ;;
+  --device) DEVICES=${2:-} && shift ;;
+  *) flags+=("$1") ;;
+  esac
+  shift || refuse "the last flag needs a value"
 done
+set -- ${flags[@]+"${flags[@]}"}
 if [ ${#datasets[@]} -eq 0 ] || [ "${datasets[0]}" = all ]; then
   listed=$("$python" "$repo/train.py" "$@" --list "${datasets[0]:-ready}")
   read -rd '' -a datasets <<<"$listed" || true
 fi
 
-gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true)
-[ -z "${CUDA_VISIBLE_DEVICES+set}" ] || gpus=$(tr ',' '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c '^[^-]' || true)
-[ "$gpus" -lt 2 ] || : "${DEVICES:=$(seq -f 'cuda:%g' -s ' ' 0 $((gpus - 1)))}"
+if [ -z "${DEVICES:-}" ]; then
+  gpus=$(cd "$repo" && "$python" -c 'from common.hardware import usable_gpus; print(*usable_gpus())')
+  [[ $gpus != cuda:*cuda:* ]] || DEVICES=$gpus
+fi
 read -ra devices <<<"${DEVICES:-auto}"
-task=$(((${SLURM_ARRAY_TASK_ID:-0} - ${SLURM_ARRAY_TASK_MIN:-0}) / ${SLURM_ARRAY_TASK_STEP:-1}))
-shards=$((${SLURM_ARRAY_TASK_COUNT:-1} * ${#devices[@]}))
+
+if [ -n "$shard" ]; then
+  [[ $shard =~ ^([0-9]+)/([1-9][0-9]*)$ ]] || refuse "--shard $shard is not I/N"
+  task=$((10#${BASH_REMATCH[1]})) tasks=${BASH_REMATCH[2]}
+  [ "$task" -le "$tasks" ] || refuse "--shard $shard is not I/N with I at most N"
+  task=$((task % tasks))
+else
+  # The tasks of any array divide the whole grid, and skip its finished runs. Slurm does not tell a
+  # task its place in the array, which can be worked out only if the numbers are evenly spaced.
+  tasks=${SLURM_ARRAY_TASK_COUNT:-1} first=${SLURM_ARRAY_TASK_MIN:-0}
+  offset=$((${SLURM_ARRAY_TASK_ID:-0} - first))
+  span=$((${SLURM_ARRAY_TASK_MAX:-$((first + (tasks - 1) * ${SLURM_ARRAY_TASK_STEP:-1}))} - first))
+  step=$((tasks > 1 ? span / (tasks - 1) : 1))
+  if ((span != step * (tasks - 1) || offset % step || offset > span)); then
+    refuse "this array's numbers are not evenly spaced; submit --array=0-$((tasks - 1)), which trains only the missing runs"
+  fi
+  task=$((offset / step))
+fi
+shards=$((tasks * ${#devices[@]}))
 
 trap 'kill $(jobs -p) 2>/dev/null; exit 130' INT TERM
 failed=
@@ -69,4 +122,4 @@ for dataset in "${datasets[@]}"; do
   for job in "${jobs[@]}"; do wait "$job" || failed="$failed $dataset"; done
 done
 if [ -z "$failed" ] || compgen -G "$results/*.json" >/dev/null; then "$python" "$repo/analysis.py" --results "$results"; fi
-[ -z "$failed" ] || { echo "error: did not finish:$failed" >&2 && exit 1; }
+[ -z "$failed" ] || refuse "did not finish:$failed"

@@ -55,6 +55,10 @@ def run(main: Callable[[], None]) -> None:
         main()
     except (Refusal, OSError, MemoryError) as error:
         sys.exit("error: " + (" ".join(str(error).split()) or "out of memory"))
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is slow to import
+            raise
+        sys.exit("error: the GPU ran out of memory; free some, or lower --batch-size or --workers")
     except KeyboardInterrupt:
         print("\ninterrupted; the same command continues from here", file=sys.stderr)
         sys.exit(130)

@@ -25,9 +25,8 @@ shared: dict[str, Any] = {}  # in a worker: what `in_processes` was given
 
 def cores() -> int:
     """joblib follows CPU affinity and container quotas; Slurm need not enforce either."""
-    return max(
-        1, min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK") or sys.maxsize))
-    )
+    allotted = int(os.environ.get("SLURM_CPUS_PER_TASK") or sys.maxsize)
+    return max(1, min(joblib.cpu_count(), allotted))
 
 
 @contextmanager

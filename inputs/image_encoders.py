@@ -13,10 +13,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from common import hardware
 from common.errors import Refusal
 from inputs import hub
 from inputs.resnet import FrozenResNet
 from methods import Array
+
+GPU_BYTES_PER_IMAGE = 48 << 20  # a generous guess at one image's activations, at 224 x 224
 
 
 def is_torchvisions(model: hub.Model) -> bool:
@@ -154,6 +157,8 @@ class ImageEncoder(nn.Module):
         at_224_pixels = 16 if isinstance(self.network, FrozenResNet) else 4
         if device.type != "cpu":
             at_224_pixels = 64
+            while at_224_pixels * GPU_BYTES_PER_IMAGE > hardware.free_memory(device):
+                at_224_pixels //= 2
         return max(1, at_224_pixels * 224**2 // max(shape[0] * shape[1], 64**2))
 
 

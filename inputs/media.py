@@ -28,6 +28,7 @@ IMAGENET = (
 )
 UNCHANGED = [0.0], [1.0]
 THUMBNAIL_SIZE = 32
+MOST_FETCHERS = 12  # each holds two batches for the GPU in memory
 Computed = Iterator[tuple[Array, Array]]  # row numbers and their values, a few at a time
 
 
@@ -133,7 +134,7 @@ class Media:
             batch = images.take(torch.as_tensor(some)[None])
             if len(some) < size:  # kernels may round otherwise for another size of batch
                 batch = batch[:, torch.arange(size) % len(some)]
-            return hardware.send(batch, self.device)
+            return batch
 
         passes = _chunks(rows, size)
         for some, features in zip(passes, self._encode(encoder, fetch, passes), strict=True):
@@ -146,11 +147,13 @@ class Media:
 
         @torch.inference_mode()
         def run(batch: Any) -> Array:
+            if isinstance(batch, torch.Tensor):
+                batch = hardware.send(batch, self.device)
             return encoder(batch)[0].cpu().numpy()
 
         if self.device.type == "cpu":
             return parallel.in_threads(lambda some: run(fetch(some)), passes, parallel.cores())
-        return map(run, parallel.in_threads(fetch, passes, parallel.cores()))
+        return map(run, parallel.in_threads(fetch, passes, min(parallel.cores(), MOST_FETCHERS)))
 
     def _rows(
         self, name: str, raw: Any, text: bool, compute: row_cache.Compute, title: str
