@@ -78,8 +78,9 @@ def file_digests(paths: Iterable[str]) -> list[str]:
         if _digest_folder:
             states = [_state_key(file) for file in files]
             with suppress(OSError, Refusal):  # the cache may be read-only or full
-                return row_cache.cached(_digest_folder, states, read).astype(str).tolist()
-        return row_cache.uncached(len(files), read).astype(str).tolist()
+                digests = row_cache.cached(_digest_folder, states, read, "reading")
+                return digests.astype(str).tolist()
+        return row_cache.uncached(len(files), read, "reading").astype(str).tolist()
     except OSError as error:
         raise Refusal(f"cannot read the image {error.filename}: {error.strerror}") from error
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
 from common.errors import Refusal
 from methods import Array
@@ -31,14 +32,16 @@ CLAIM_ROWS = 2048  # enough to fill batches, and few enough to leave work for ot
 LARGEST_IN_MEMORY = 1 << 30
 
 
-def uncached(rows: int, compute: Compute) -> Array:
+def uncached(rows: int, compute: Compute, title: str) -> Array:
     result = _Result(np.arange(rows), None)
-    for numbers, values in compute(np.arange(rows)):
-        result.put(numbers, values)
+    with _progress(title, result) as bar:
+        for numbers, values in compute(np.arange(rows)):
+            result.put(numbers, values)
+            bar.update(len(numbers))
     return result.values
 
 
-def cached(folder: Path, keys: Sequence[str], compute: Compute) -> Array:
+def cached(folder: Path, keys: Sequence[str], compute: Compute, title: str) -> Array:
     """The values of the rows with these hexadecimal keys. Computes those that `folder` lacks.
 
     Jobs that share the folder divide the missing rows among them.
@@ -46,12 +49,19 @@ def cached(folder: Path, keys: Sequence[str], compute: Compute) -> Array:
     result = _Result(np.array(keys, "S"), folder)
     read: set[Path] = set()
     _read_new_segments(folder, read, result)
-    while result.missing.any():
-        with _claim(folder, result) as claimed:
-            _read_new_segments(folder, read, result)  # another job may just have finished these
-            if len(rows := result.first_rows[claimed & result.missing]):
-                read.update(_store(folder, compute(np.sort(rows)), result))
+    with _progress(title, result) as bar:
+        while result.missing.any():
+            with _claim(folder, result) as claimed:
+                _read_new_segments(folder, read, result)  # another job may have finished these
+                bar.update(bar.total - result.missing.sum() - bar.n)
+                if len(rows := result.first_rows[claimed & result.missing]):
+                    read.update(_store(folder, compute(np.sort(rows)), result, bar))
     return result.values
+
+
+def _progress(title: str, result: _Result) -> tqdm:
+    rows = int(result.missing.sum())
+    return tqdm(total=rows, desc=title, unit="row", leave=False, disable=None, delay=1)
 
 
 class _Result:
@@ -131,7 +141,9 @@ def _claim(folder: Path, result: _Result) -> Iterator[Array]:
         yield claimed
 
 
-def _store(folder: Path, computed: Iterable[tuple[Array, Array]], result: _Result) -> list[Path]:
+def _store(
+    folder: Path, computed: Iterable[tuple[Array, Array]], result: _Result, bar: tqdm
+) -> list[Path]:
     """Puts rows into the result and into new segments, which it returns."""
     segments: list[Path] = []
     pending: list[tuple[Array, Array]] = []
@@ -140,6 +152,7 @@ def _store(folder: Path, computed: Iterable[tuple[Array, Array]], result: _Resul
         for rows, values in computed:
             result.put(result.keys[rows], values)
             pending.append((result.keys[rows], values))
+            bar.update(len(rows))
             size += values.nbytes
             if size > SEGMENT_BYTES or time.monotonic() - since > SEGMENT_SECONDS:
                 full, pending, size, since = pending, [], 0, time.monotonic()

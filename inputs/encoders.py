@@ -48,12 +48,18 @@ def for_images(model: hub.Model, chosen: Training, size: int | None) -> Training
     return replace(chosen, image_size=size, crop=None, normalise=BY_PROCESSOR)
 
 
+def _image_network(settings: Settings) -> Any:
+    """Shared between callers, who must copy it before they change it."""
+    if settings.normalise == BY_PROCESSOR:
+        return image_encoders.transformers_network(model_of(settings), settings.image_size)
+    return image_encoders.torchvision_network(model_of(settings))
+
+
 def load(settings: Settings, text: bool) -> TextEncoder | ImageEncoder:
     """A copy to fine-tune."""
-    model = model_of(settings)
     if text:
-        return TextEncoder(model, settings.pooling)
-    return ImageEncoder(copy.deepcopy(image_encoders.network(model, settings.image_size)))
+        return TextEncoder(model_of(settings), settings.pooling)
+    return ImageEncoder(copy.deepcopy(_image_network(settings)))
 
 
 def load_frozen(settings: Settings, text: bool, device: torch.device) -> TextEncoder | ImageEncoder:
@@ -64,7 +70,7 @@ def load_frozen(settings: Settings, text: bool, device: torch.device) -> TextEnc
     dtype = torch.bfloat16 if hardware.uses_bf16(settings.precision, device) else torch.float32
     if text:
         return load(settings, text).eval().requires_grad_(False).to(device, dtype)
-    network = image_encoders.network(model, size)
+    network = _image_network(settings)
     if hasattr(network, "layer4") and hardware.has_onednn(device):
         return ImageEncoder(FrozenResNet(network, dtype))
     by_processor = settings.normalise == BY_PROCESSOR

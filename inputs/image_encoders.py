@@ -34,7 +34,7 @@ def is_torchvisions(model: hub.Model) -> bool:
 
 
 @functools.lru_cache(1)
-def _torchvision_network(model: hub.Model) -> Any:
+def torchvision_network(model: hub.Model) -> Any:
     import torchvision
     from safetensors import SafetensorError
     from safetensors.torch import load_file
@@ -77,7 +77,10 @@ class Processor:
     def __call__(self, image: Image.Image) -> Array:
         if self.squares_first:
             image = image.resize((max(image.size),) * 2)
-        return self.library(image, return_tensors="pt").pixel_values[0].permute(1, 2, 0).numpy()
+        pixels = self.library(image, return_tensors="pt").pixel_values[0]
+        if pixels.ndim != 3:
+            raise ValueError("its processor cuts them into patches or tiles")
+        return pixels.permute(1, 2, 0).numpy()
 
     def _shape_of(self, width: int, height: int) -> tuple[int, ...]:
         return self(Image.new("RGB", (width, height))).shape
@@ -127,15 +130,8 @@ class Pooled(nn.Module):
 
 
 @functools.lru_cache(1)
-def _transformers_network(model: hub.Model, size: int | None) -> Pooled:
+def transformers_network(model: hub.Model, size: int | None) -> Pooled:
     return Pooled(model, size)
-
-
-def network(model: hub.Model, size: int | None) -> Any:
-    """Shared between callers, who must copy it before they change it."""
-    if is_torchvisions(model):
-        return _torchvision_network(model)
-    return _transformers_network(model, size)
 
 
 class ImageEncoder(nn.Module):

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm import tqdm
 
 from common import files, hardware, parallel, row_cache
 from common.errors import Refusal
@@ -159,18 +158,9 @@ class Media:
         self, name: str, raw: Any, text: bool, compute: row_cache.Compute, title: str
     ) -> Array:
         """A value for each row, from the cache's folder of this name or else from `compute`."""
-        with tqdm(
-            total=len(raw), desc=title, unit="row", leave=False, disable=None, delay=1
-        ) as bar:
-
-            def counted(rows: Array) -> Computed:
-                for some, values in compute(rows):
-                    bar.update(len(some))
-                    yield some, values
-
-            if self.cache_dir is None:
-                return row_cache.uncached(len(raw), counted)
-            return row_cache.cached(self.cache_dir / name, _content_keys(raw, text), counted)
+        if self.cache_dir is None:
+            return row_cache.uncached(len(raw), compute, title)
+        return row_cache.cached(self.cache_dir / name, _content_keys(raw, text), compute, title)
 
 
 def _content_keys(raw: Any, text: bool) -> list[str]:

@@ -37,7 +37,7 @@ def squares(numbers, computed, stop_after=None):
             yield np.array([row]), np.array([[numbers[row] ** 2]])
 
     keys = [files.content_key(str(number).encode()) for number in numbers]
-    return row_cache.cached(Path("cache"), keys, compute)[:, 0].tolist()
+    return row_cache.cached(Path("cache"), keys, compute, "")[:, 0].tolist()
 
 
 @pytest.mark.parametrize("largest_in_memory", [8, 2**30])
@@ -84,7 +84,7 @@ def test_jobs_divide_the_rows_that_they_share(monkeypatch):
             yield rows, numbers[rows] ** 2
 
         keys = [files.content_key(str(number).encode()) for number in numbers]
-        return (row_cache.cached(Path("cache"), keys, compute) == numbers**2).all()
+        return (row_cache.cached(Path("cache"), keys, compute, "") == numbers**2).all()
 
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(job, computed))
