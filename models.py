@@ -1,7 +1,7 @@
 """Every architecture, beside its defaults.
 
 A model is a *body*, which gives features, and a linear *head*. Runs that train together form a
-*stack*: each weight has the runs along its first axis, so one product serves them all. The four
+*stack*: each weight has the runs along its first axis, so one product serves them all. The five
 small bodies are written for stacks. Any other is a plain nn.Module, and its runs train one by one.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from common.hardware import send
 from common.options import Training
 from common.settings import Settings
 from inputs import encoders
-from inputs.tensors import Ragged
+from inputs.tensors import Coded, Ragged
 from methods import WEIGHTS, Array, starts
 
 # What a body can read, and the kinds of data that give it. Text and images become vectors through
@@ -49,6 +49,10 @@ USUAL = Training(
 )
 
 
+def _no_wishes(_: Dataset) -> Training:
+    return Training()
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -56,6 +60,7 @@ class Architecture:
     reads: str  # a key of KINDS
     defaults: Training
     default_for: Sequence[str] = ()  # kinds of data
+    defaults_from: Callable[[Dataset], Training] = _no_wishes  # those that depend on the data
     stacks: bool = False  # the body holds many runs, and is given an Initialiser
     pretrained: bool = False  # the body is the --encoder, and is given the Settings
     learns_features: bool = True
@@ -92,13 +97,16 @@ def choose(dataset: Dataset, wishes: Training, finetune: bool = False) -> Archit
         name = "bert" if dataset.kind == "text" else "vision"
     if not name:
         kind = "vectors" if wishes.encoder or defaults.training.encoder else dataset.kind
+        if kind == "table" and dataset.inputs.shape[1] > dataset.index.rows:
+            kind = "vectors"  # too few rows to learn a curve for each column
         name = next(name for name, one in MODELS.items() if kind in one.default_for)
     fitting = [name for name, one in MODELS.items() if dataset.kind in KINDS[one.reads]]
     if name not in fitting:
         raise Refusal(
             f"--model {name} does not take {dataset.kind} input; use {', '.join(fitting)}"
         )
-    return MODELS[name]
+    chosen = MODELS[name]
+    return replace(chosen, defaults=chosen.defaults | chosen.defaults_from(dataset))
 
 
 class Initialiser:
@@ -127,7 +135,7 @@ def affine(weight: Tensor, bias: Tensor, features: Tensor) -> Tensor:
     "linear",
     "vectors",
     Training(fast_bias=True),
-    default_for=("vectors", "table", "image"),
+    default_for=("vectors", "image"),
     stacks=True,
     learns_features=False,
     pools_features=True,
@@ -157,6 +165,49 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return affine(self.weight, self.bias, x.flatten(2)).relu_().mT
+
+
+def _decay_by_classes(dataset: Dataset) -> Training:
+    """Decay bounds the logits, and more classes need larger ones."""
+    return Training(weight_decay=round(max(0.1, 6 / dataset.trained_classes**2), 2))
+
+
+@model(
+    "table",
+    "table",
+    Training(optimizer="adamw", fast_bias=True, batch_size=256, min_steps=1000),
+    default_for=("table",),
+    defaults_from=_decay_by_classes,
+    stacks=True,
+)
+class TableMLP(nn.Module):
+    """One hidden layer on numbers that are cut into bins (Gorishniy et al. 2022).
+
+    It learns a curve for each column, as trees do. A category with many levels is looked up, which
+    equals its one-hot product.
+    """
+
+    width = 64
+
+    def __init__(self, shape: Sequence[int], init: Initialiser) -> None:
+        super().__init__()
+        size = max(shape[0], self.width)
+        self.weight = init(self.width, shape[0], fan_in=size)
+        self.bias = init(self.width, 1, fan_in=size)
+        if len(shape) > 1:
+            self.table = init(shape[1], self.width, fan_in=10_000)
+
+    def forward(self, x: Tensor | Coded) -> Tensor:
+        if isinstance(x, Tensor):
+            return affine(self.weight, self.bias, x).relu_().mT
+        hidden = affine(self.weight, self.bias, x.vectors).mT
+        runs, levels, _ = self.table.shape
+        first_of_run = levels * torch.arange(runs, device=hidden.device)[:, None, None]
+        rows = (x.levels + first_of_run).flatten(0, 1)
+        shares = x.weights.expand(runs, -1, -1).flatten(0, 1)
+        table = self.table.flatten(0, 1)
+        sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares)
+        return (sums.view_as(hidden) + hidden).relu_()
 
 
 @model(
@@ -340,6 +391,10 @@ class Stack(nn.Module):
         rng = np.random.default_rng(0)
         if self.architecture.reads == "words":
             return Ragged(rng.integers(shape[0], size=12), np.full(4, 3))
+        if self.architecture.reads == "table" and len(shape) > 1:
+            vectors = rng.standard_normal((1, 4, shape[0]), np.float32)
+            parts = vectors, rng.integers(shape[1], size=(1, 4, 2)), np.ones((1, 4, 2), np.float32)
+            return Coded(*(send(part, self.weight.device) for part in parts))
         return torch.from_numpy(rng.standard_normal((1, 4, *shape), np.float32))
 
     def _through_body(self, x: Any, device: torch.device) -> Tensor:

@@ -49,6 +49,8 @@ def find_values(values: Sequence[str], known: Sequence[str]) -> list[int]:
     """The place of each value among the known ones, or -1. The closest spelling wins."""
     places = [-1] * len(values)
     for key in (str, _folded, value_key, _amount):
+        if -1 not in places:
+            break
         place_of = {key(known[place]): place for place in reversed(range(len(known)))}
         places = [
             place if place >= 0 else place_of.get(key(value), -1)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from common.errors import Refusal
+from inputs.cells import spread
 from methods import Array
 
 MAX_BYTES = 32 * 10**9
@@ -73,4 +74,4 @@ def _column(values: Array) -> pd.Series:
     """As text, in which NaN and None are empty."""
     codes, distinct = pd.factorize(values)
     spelled = [one.decode() if isinstance(one, bytes) else str(one) for one in distinct]
-    return pd.Series(pd.array([*spelled, ""], dtype=str).take(codes)).str.strip()
+    return spread(spelled, codes, pd.RangeIndex(len(codes))).str.strip()

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from common.names import value_key
+from methods import Array
 
+TEXT = pd.StringDtype("pyarrow", np.nan)
 MISSING = [
     *("", "?", "-", "--", "–", "—", ".", "0000-00-00"),
     *("na", "n/a", "#n/a", "nan", "nat", "null", "none", "nil", "unknown", "missing"),
 ]
 PLAIN_NUMBER = r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
-
-
-def is_blank(column: pd.Series) -> pd.Series:
-    return column.isna() if column.dtype == float else column == ""
 
 
 def is_missing(text: pd.Series) -> pd.Series:
@@ -30,28 +29,46 @@ def is_missing(text: pd.Series) -> pd.Series:
 def as_text(column: pd.Series) -> pd.Series:
     if column.dtype != float:
         return column
-    codes, distinct = pd.factorize(column)
-    spelled = [repr(value).removesuffix(".0") for value in distinct.tolist()]
-    return pd.Series(pd.array([*spelled, ""], dtype=str).take(codes), column.index)
+    codes, values = pd.factorize(column)
+    spellings = [repr(value).removesuffix(".0") for value in values.tolist()]
+    return spread(spellings, codes, column.index)
+
+
+def distinct(column: pd.Series) -> tuple[Array, list[str]]:
+    """Each row's code, and the spelling that each code stands for."""
+    encoded = pa.array(as_text(column).array, pa.large_string())
+    if isinstance(encoded, pa.ChunkedArray):
+        encoded = encoded.combine_chunks()
+    encoded = encoded.dictionary_encode()
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+
+def same_values(column: pd.Series) -> tuple[Array, list[str]]:
+    """Each row's code, equal wherever the values are the same, and each code's key."""
+    codes, spellings = distinct(column)
+    code_of: dict[str, int] = {}
+    merged = [code_of.setdefault(value_key(spelling), len(code_of)) for spelling in spellings]
+    return np.array(merged, np.int64)[codes], list(code_of)
+
+
+def spread(names: Sequence[str], codes: Array, index: pd.Index) -> pd.Series:
+    """The column in which each code has its name, and -1 is empty."""
+    return pd.Series(pd.array([*names, ""], TEXT).take(codes), index)
 
 
 def as_keys(column: pd.Series) -> pd.Series:
-    """Text that is equal wherever the values are the same."""
-    codes, distinct = pd.factorize(as_text(column))
-    keys = pd.array([value_key(value) for value in distinct.tolist()], dtype=str)
-    return pd.Series(keys.take(codes), column.index)
+    codes, keys = same_values(column)
+    return spread(keys, codes, column.index)
 
 
 def as_names(column: pd.Series) -> pd.Series:
     """Classes or domains: each value in its commonest spelling."""
-    codes, distinct = pd.factorize(as_text(column))
-    spellings = distinct.tolist()
+    codes, spellings = distinct(column)
     keys = [value_key(spelling) for spelling in spellings]
     name_of: dict[str, str] = {}
     for code in np.argsort(-np.bincount(codes), kind="stable"):
         name_of.setdefault(keys[code], _tidy(spellings[code]))
-    names = pd.array([name_of[key] for key in keys], dtype=str)
-    return pd.Series(names.take(codes), column.index)
+    return spread([name_of[key] for key in keys], codes, column.index)
 
 
 def _tidy(spelling: str) -> str:

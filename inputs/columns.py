@@ -11,12 +11,13 @@ import pandas as pd
 
 from common.errors import Refusal, few
 from inputs import dates
-from inputs.cells import as_keys, as_numbers, as_text
+from inputs.cells import as_numbers, as_text, distinct, same_values
 from inputs.copies import originals
 from methods import Array
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|uuid|key|nbr|index|unnamed \d+)$)|[a-z](Id|ID)$")
 SERIAL_NAME = re.compile(r"(?i)(id|no|num|number|code)\.?$")
+STARTS_AS_NUMBER = re.compile(r"[-+.]*\d")
 NUMERIC, DATES, CATEGORICAL = "Numeric", "Dates", "Categorical"
 CONSTANT, ID = "Left out as constant", "Left out as an id (--keep uses it)"
 FREE_TEXT = "Left out as an id or free text (see --text)"
@@ -61,13 +62,11 @@ def choose(
     Only training rows decide, and a row that is there twice counts once.
     """
     rows = np.flatnonzero(in_training)
-    if frame.shape[1] > 1:
-        rows = np.flatnonzero(in_training & (originals(frame, "table") == np.arange(len(frame))))
+    rows = rows[np.sort(np.unique(originals(frame, "table")[rows], return_index=True)[1])]
     typed: dict[str, Any] = {}
     kinds: dict[str, list[str]] = {}
     for name, column in frame.items():
-        cells = column.to_numpy()[rows] if column.dtype == float else column.iloc[rows]
-        kind = CATEGORICAL if name in categorical else _kind(name, cells, name in keep)
+        kind = CATEGORICAL if name in categorical else _kind(name, column, rows, name in keep)
         kinds.setdefault(kind, []).append(name)
         if kind == NUMERIC:
             typed[name] = numbers(column)
@@ -83,23 +82,25 @@ def choose(
     return pd.DataFrame(typed, frame.index), notes
 
 
-def _kind(name: str, cells: Array | pd.Series, keep: bool) -> str:
-    distinct = pd.unique(cells)
-    if len(distinct) == 1 and not keep:
+def _kind(name: str, column: pd.Series, rows: Array, keep: bool) -> str:
+    if column.dtype == float:
+        values = pd.unique(column.to_numpy()[rows])
+        count = len(values)
+    else:
+        codes, spellings = distinct(column)
+        cells = [spellings[code] for code in np.unique(codes[rows])]
+        values, count = np.empty(0), len(cells)
+        if count > 1 and any(STARTS_AS_NUMBER.match(cell) for cell in cells):
+            if _mostly(*dates.from_iso(pd.Series(cells))):
+                return DATES
+            values = _numbers_among(pd.Series(cells))
+    if count == 1 and not keep:
         return CONSTANT
-    values = distinct
-    if isinstance(cells, pd.Series):
-        text = pd.Series(distinct)
-        if _mostly(*dates.from_iso(text)):
-            return DATES
-        parsed, strays = as_numbers(text)
-        are_codes = len(strays) > 0 and strays.str.fullmatch(r"[A-Z]+\d[\w.]*").all()  # as V57
-        values = parsed.to_numpy() if _mostly(parsed, strays) and not are_codes else np.empty(0)
     values = values[~np.isnan(values)]
     numeric = len(values) > 0
     whole = numeric and bool((values == values.round()).all())
 
-    unique_share = len(distinct) / len(cells)
+    unique_share = count / len(rows)
     if not keep and (whole or not numeric):
         named = ID_NAME.search(name) and unique_share > 0.5
         serial = unique_share == 1 and (SERIAL_NAME.search(name) or _counts_rows(values))
@@ -108,6 +109,13 @@ def _kind(name: str, cells: Array | pd.Series, keep: bool) -> str:
         if not numeric and unique_share > 0.9:
             return FREE_TEXT
     return NUMERIC if numeric and not (whole and ID_NAME.search(name)) else CATEGORICAL
+
+
+def _numbers_among(cells: pd.Series) -> Array:
+    """None of them where the column is one of words, or of codes such as 250 and V57."""
+    values, strays = as_numbers(cells)
+    are_codes = len(strays) > 0 and strays.str.fullmatch(r"[A-Z]+\d[\w.]*").all()
+    return values.to_numpy() if _mostly(values, strays) and not are_codes else np.empty(0)
 
 
 def _mostly(values: pd.Series, strays: pd.Series) -> bool:
@@ -121,13 +129,14 @@ def _counts_rows(values: Array) -> bool:
     return bool((np.diff(values) > 0).all() or np.ptp(values) < 2 * len(values))
 
 
-def refuse_leaks(training: pd.DataFrame, labels: Array, keep: Collection[str]) -> None:
-    sample = np.random.default_rng(0).permutation(len(training))[:20_000]
+def refuse_leaks(frame: pd.DataFrame, labels: Array, rows: Array, keep: Collection[str]) -> None:
+    """Refuses a column that predicts the labels of these rows all by itself."""
+    sample = np.random.default_rng(0).permutation(rows)[:20_000]
     labels = labels[sample]
     shares = np.bincount(labels) / len(labels)
-    for name, column in training.iloc[sample].items():
+    for name, column in frame.items():
         ordered = column.dtype.kind in "fM"
-        values = column.to_numpy() if ordered else pd.factorize(as_keys(column))[0]
+        values = column.to_numpy()[sample] if ordered else same_values(column)[0][sample]
         if name not in keep and _gives_label_away(values, ordered, labels, shares):
             raise Refusal(
                 f"the column {name!r} alone gives the label away; put it in --drop, or in --keep "

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from common.files import file_digests
-from inputs.cells import as_keys
+from inputs.cells import same_values
 from methods import Array
 
 COMMON_SHARE, COMMON_ROWS = 0.05, 10  # an input that is this common is a category of its own
@@ -47,11 +47,10 @@ def _number_inputs(inputs: Any, kind: str) -> Array:
 def _columns(inputs: Any) -> Iterator[tuple[Array, bool]]:
     """Each column's values as codes, and whether they are numbers."""
     for _, column in pd.DataFrame(inputs, copy=False).items():
-        numeric = column.dtype.kind in "fM"
-        yield (
-            pd.factorize(column if numeric else as_keys(column), use_na_sentinel=False)[0],
-            numeric,
-        )
+        if column.dtype.kind in "fM":
+            yield pd.factorize(column, use_na_sentinel=False)[0], True
+        else:
+            yield same_values(column)[0], False
 
 
 def _are_unlikely(inputs: Any, rows: Array, repeats: Array) -> Array:

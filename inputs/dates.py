@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import Refusal
-from inputs.cells import as_text, is_missing
+from inputs.cells import as_text, is_missing, spread
 
 # Formats of a date whose separators have become spaces, and whose year has four digits.
 FORMATS = ["%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%Y%m%d"]
@@ -127,4 +127,4 @@ def from_iso(column: pd.Series) -> tuple[pd.Series, pd.Series]:
 def period_names(times: pd.Series, period: str) -> pd.Series:
     """Such as 2024, 2024Q1 or 2024-01. They sort in the order of time."""
     codes, periods = pd.factorize(times.dt.to_period(PERIODS[period]))
-    return pd.Series(pd.array([*map(str, periods), ""], dtype=str).take(codes), times.index)
+    return spread([str(one) for one in periods], codes, times.index)

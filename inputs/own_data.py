@@ -77,8 +77,9 @@ def read(source: Source) -> Dataset:
     originals = copies.originals(inputs, rows.kind)
     split, units, split_notes = deal(originals)
     if rows.kind == "table":
-        distinct = (split == TRAIN) & (originals == np.arange(len(frame)))
-        columns.refuse_leaks(inputs[distinct], classes[distinct], asked.keep)
+        training = np.flatnonzero(split == TRAIN)
+        once_each = training[np.unique(originals[training], return_index=True)[1]]
+        columns.refuse_leaks(inputs, classes, once_each, asked.keep)
 
     if sets is not None:
         domains = pd.Series(rarest_set(sets, split == TRAIN))

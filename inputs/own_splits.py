@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from common.errors import Refusal
 from common.names import value_key
 from common.splits import SPLIT_WORDS, TEST, TRAIN, UNUSED, VAL, random_split
-from inputs.cells import as_keys, as_text
+from inputs.cells import as_text, same_values
 from methods import Array
 
 
@@ -95,10 +95,10 @@ def complete(
 
 def _first_of_owner(owners: pd.Series) -> Array:
     """For each row, its owner's first row. A row with no owner stands alone."""
-    keys = as_keys(owners)
-    codes = pd.factorize(keys)[0]
+    codes, keys = same_values(owners)
     first = np.unique(codes, return_index=True)[1]
-    return np.where(keys == "", np.arange(len(keys)), first[codes])
+    nobody = keys.index("") if "" in keys else -1
+    return np.where(codes == nobody, np.arange(len(codes)), first[codes])
 
 
 def _occur_later(split: Array, link: Array) -> Array:

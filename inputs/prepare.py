@@ -94,15 +94,12 @@ class Preparer:
             table_encoding.refuse_strangers(raw, recipe["plans"])
         else:
             recipe = recipe | {"plans": table_encoding.fit(raw[:training_rows], binned)}
-        numbers, codes, features = table_encoding.encode(raw, recipe["plans"], embeds=binned)
+        encoded = table_encoding.encode(raw, recipe["plans"], embeds=binned)
         if not binned and "scaling" not in recipe:
-            training = numbers[:training_rows], codes[:training_rows]
-            recipe = recipe | {"scaling": table_encoding.moments(*training, features)}
-        small, large = np.hsplit(codes, [codes.shape[1] - features.embedded_columns])
-        table = Table(numbers, small, features, recipe.get("scaling"), self.device)
-        if not features.embedded_columns:
-            return Prepared(table, recipe)
-        return Prepared(CodedTable(table, large - features.width, features.embedded_levels), recipe)
+            recipe = recipe | {"scaling": table_encoding.moments(encoded, training_rows)}
+        numbers, codes, features, looked_up, levels = encoded
+        table = Table(numbers, codes, features, recipe.get("scaling"), self.device)
+        return Prepared(CodedTable(table, looked_up, levels) if levels else table, recipe)
 
 
 def _channel_moments(images: Array) -> tuple[list[float], list[float]]:

@@ -20,14 +20,15 @@ from inputs.table_files import Cells
 from methods import Array
 
 # T groups thousands, and D is the decimal mark.
-_WRITTEN = r"[-+]?(([1-9]\d{0,2}(T\d{2,3})*T\d{3}|\d+)(D\d*)?|D\d+)([eE][-+]?\d+)?"
+_WRITTEN = r"[-+]?((([1-9]\d{0,2}(T\d{2,3})*T\d{3}|\d+)(D\d*)?|D\d+)(e[-+]?\d+)?|inf|infinity)"
 NUMBERS = {
     ".": _WRITTEN.replace("T", ",").replace("D", r"\."),
     ",": _WRITTEN.replace("T", r"\.").replace("D", ","),
 }
 POINT_IS_DECIMAL = re.compile(r"\.(?!\d{3}$)|^[-+]?(0|\d{4,})?\.")  # of a plain number
-SUMMARY = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|average|mean)\b.{0,20}")
-MOST_SUMMARY_ROWS, MOST_SUMMED_COLUMNS = 3, 50
+SUMMARY = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|average|mean)\W*")
+EMPTY, NOTHING = pa.scalar("", pa.large_string()), pa.scalar(None, pa.large_string())
+MOST_SUMMARY_ROWS, MOST_SUMMED_COLUMNS, FEWEST_SUMMED = 3, 50, 5
 
 
 def interpret(
@@ -43,31 +44,23 @@ def interpret(
     own cells, or the file's other columns, or the style `remembered` from training. A column with
     stray cells stays text.
     """
-    remembered = remembered or {}
+    categorical, remembered = set(categorical), remembered or {}
+    numbers = Numbers(cells, [name for name in names if name not in categorical])
+    styles = _settle(numbers.marks, asked.decimal, remembered)
     columns: dict[str, Any] = {}
-    marks: dict[str, set[str]] = {}
-    orders: dict[str, set[str]] = {}
+    orders = {}
     for name in names:
-        column = cells.columns[name]
-        if name in categorical:
-            columns[name] = cells.series(name)
-        elif (plain := _plain_numbers(column)) is not None:
-            columns[name] = plain
-            if column.type != pa.float64():
-                marks[name] = {"."} if _shows_a_point(column) else set()
-        else:
-            columns[name] = text = cells.series(name)
-            if (found := _possible_marks(text)) is not None:
-                marks[name] = found
-            elif (found := _possible_orders(text)) is not None:
-                orders[name] = found
+        if name in numbers.marks:
+            columns[name] = numbers.read(name, styles.get(name))
+            continue
+        columns[name] = cells.series(name)
+        sample = cells.columns[name].unique()[:50].to_pylist()
+        if name not in categorical and dates.may_hold_dates(sample):
+            orders[name] = dates.possible_orders(columns[name])
 
-    styles = _settle(marks, asked.decimal, remembered)
-    for name in marks:
-        if isinstance(columns[name], pd.Series) or styles.get(name) == ",":
-            columns[name] = _respell_numbers(cells.series(name), styles.get(name))
-    styles |= _settle(orders, asked.date_order, remembered)
-    for name, possible in orders.items():
+    of_dates = {name: found for name, found in orders.items() if found is not None}
+    styles |= _settle(of_dates, asked.date_order, remembered)
+    for name, possible in of_dates.items():
         if possible and name not in styles:
             raise dates.ambiguous(name, columns[name])
         columns[name] = dates.in_iso(columns[name], styles.get(name, "dmy"))
@@ -86,102 +79,142 @@ def _settle(
     return {name: style for name, style in settled.items() if style}
 
 
+class Numbers:
+    """Those of the named columns that are mostly numbers.
+
+    `marks` has the decimal marks that each one's cells call for.
+    """
+
+    def __init__(self, cells: Cells, names: Sequence[str]) -> None:
+        self.cells, self.marks = cells, dict[str, set[str]]()
+        self.plain, others = dict[str, Array](), list[str]()
+        for name in names:
+            column = cells.columns[name]
+            values = _plain_numbers(column)
+            if values is None:
+                others.append(name)
+                continue
+            self.plain[name] = values
+            self.marks[name] = {"."} if _shows_a_point(column) else set()
+        self.codes: dict[str, Array] = {}
+        if others:
+            self._read_distinct_cells(others)
+
+    def _read_distinct_cells(self, names: list[str]) -> None:
+        """Of all columns at once, so that a wide table costs no more than a long one."""
+        joined = pa.concat_arrays([self.cells.columns[name] for name in names]).dictionary_encode()
+        self.text = joined.dictionary.to_pandas()
+        self.missing = is_missing(self.text).to_numpy()
+        bare = _bare(self.text)
+        self.values = {mark: _parse(bare, mark) for mark in NUMBERS}
+        self.has_comma = bare.str.contains(",", regex=False).to_numpy()
+        point, comma = (~np.isnan(values) for values in self.values.values())
+        for name, codes in zip(
+            names, joined.indices.to_numpy().reshape(len(names), -1), strict=True
+        ):
+            used = np.unique(codes[~self.missing[codes]])
+            if 2 * np.count_nonzero(point[used] | comma[used]) > len(used):
+                needs = {".": point[used] & ~comma[used], ",": comma[used] & ~point[used]}
+                self.marks[name] = {mark for mark, cells in needs.items() if cells.any()}
+                self.codes[name] = codes
+
+    def values_of(self, name: str, mark: str | None) -> Array:
+        """NaN wherever a cell is no number."""
+        if name in self.codes:
+            return self.values[mark or "."][self.codes[name]]
+        if mark == "," and self._has_points(name):
+            return _parse(self.cells.series(name), mark)
+        return self.plain[name]
+
+    def _has_points(self, name: str) -> bool:
+        column = self.cells.columns[name]
+        return column.type != pa.float64() and pc.any(pc.match_substring(column, ".")).as_py()
+
+    def read(self, name: str, mark: str | None) -> Array | pd.Series:
+        """Floats, or where some cells are strays, text in which the numbers are plain."""
+        values = self.values_of(name, mark)
+        if name in self.plain:  # under a decimal comma, 1.5 can still mean nothing else
+            return np.where(np.isnan(values), self.plain[name], values)
+        codes = self.codes[name]
+        if not mark and (unclear := self.has_comma[codes] & ~np.isnan(values)).any():
+            raise Refusal(
+                f"in the column {name!r}, is the comma of {self.text[codes[unclear.argmax()]]!r} "
+                f"a decimal mark? Say --decimal , or --decimal ."
+            )
+        if (self.missing[codes] | ~np.isnan(values)).all():
+            return values
+        text = self.cells.series(name)
+        is_changed = ~np.isnan(values) & (values != as_numbers(text)[0])
+        return text.mask(is_changed, pd.Series(values, text.index).astype(str))
+
+
 def _plain_numbers(column: pa.Array) -> Array | None:
     """The quick way, for a column of nothing but numbers as Python writes them."""
     with contextlib.suppress(pa.ArrowInvalid):
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
     with contextlib.suppress(pa.ArrowInvalid):
-        filled = pc.if_else(pc.equal(column, ""), None, column)
+        filled = pc.if_else(pc.equal(column, EMPTY), NOTHING, column)
         return filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return None
 
 
 def _shows_a_point(column: pa.Array) -> bool:
     """1.25 does, but 1.250 may group thousands."""
+    if column.type == pa.float64():
+        return False
     if any(POINT_IS_DECIMAL.search(cell) for cell in column[:5].to_pylist()):
         return True
     dotted = column.filter(pc.match_substring(column, ".")).unique()
     return any(POINT_IS_DECIMAL.search(cell) for cell in dotted[:20_000].to_pylist())
 
 
-def _bare(values: pd.Series) -> pd.Series:
+def _bare(text: pd.Series) -> pd.Series:
     """Without currency and percent signs, digit spacing, or an accountant's ways with a minus."""
-    values = values.str.replace("[$€£¥₹%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
-    values = values.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
-    return values.str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+    text = text.str.replace("[$€£¥₹%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
+    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    return text.str.replace(r"^(.*\d)-$", r"-\1", regex=True).str.lower()
 
 
-def _possible_marks(text: pd.Series) -> set[str] | None:
-    """None unless most cells are numbers. Else the decimal marks that some of them need."""
-    values = text.drop_duplicates().head(20_000)
-    values = _bare(values[~is_missing(values)])
-    point, comma = (values.str.fullmatch(pattern) for pattern in NUMBERS.values())
-    if (point | comma).sum() <= len(values) / 2:
-        return None
-    needs = {".": point & ~comma, ",": comma & ~point}
-    return {mark for mark, cells in needs.items() if cells.any()}
-
-
-def _possible_orders(text: pd.Series) -> set[str] | None:
-    sample = text.drop_duplicates().head(50).tolist()
-    return dates.possible_orders(text) if dates.may_hold_dates(sample) else None
-
-
-def _respell_numbers(text: pd.Series, mark: str | None) -> pd.Series:
-    """1.234,5 and $1,234.5 as 1234.5."""
-    bare = _bare(text)
-    commas = text[bare.str.fullmatch(r"[-+]?[\d.]*,[\d.,]+")]
-    if not mark and len(commas):
-        raise Refusal(
-            f"in the column {text.name!r}, is the comma of {commas.iloc[0]!r} a decimal mark? Say "
-            f"--decimal , or --decimal ."
-        )
-    plain = bare.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
-    respelled = plain.where(bare.str.fullmatch(NUMBERS[mark or "."]), text)
-    numbers, strays = as_numbers(respelled)
-    return numbers if strays.empty else respelled
+def _parse(bare: pd.Series, mark: str) -> Array:
+    """1.234,5 or 1,234.5 as 1234.5, and any other cell as NaN."""
+    fitting = bare.where(bare.str.fullmatch(NUMBERS[mark]))
+    plain = fitting.str.replace("." if mark == "," else ",", "").str.replace(",", ".")
+    return pa.array(plain).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def without_totals(cells: Cells, texts: Collection[str]) -> tuple[Cells, list[str]]:
     """Leaves out the last rows where they sum up the others, with a note. `texts` are free text."""
-    names = [name for name in cells.columns if name not in texts]
-    rows = len(cells.index)
+    names = [name for name in cells.columns if name not in texts][:MOST_SUMMED_COLUMNS]
+    numbers = Numbers(cells, names)
+    marks = _settle(numbers.marks, None, {})
+    values = [numbers.values_of(name, marks.get(name)) for name in numbers.marks]
+    columns, rows = [cells.columns[name] for name in names], len(cells.index)
     for start in range(max(2, rows - MOST_SUMMARY_ROWS), rows):
-        if all(_sums_up(cells, names, row, start) for row in range(start, rows)):
-            numbers = ", ".join(str(place + 1) for place in cells.index[start:])
-            return cells.head(start), [f"Left out as a total: data row {numbers}"]
+        if all(_sums_up(columns, values, row, start) for row in range(start, rows)):
+            places = ", ".join(str(place + 1) for place in cells.index[start:])
+            return cells.head(start), [f"Left out as a total: data row {places}"]
     return cells, []
 
 
-def _sums_up(cells: Cells, names: list[str], row: int, data_rows: int) -> bool:
-    """Most of a total row's numbers are sums. One that says so needs only a sum or a gap."""
-    says_so, has_gap, sums = False, False, list[bool]()
-    for name in names[:MOST_SUMMED_COLUMNS]:
-        column = cells.columns[name]
-        cell, above = column[row].as_py(), column[:data_rows]
-        if cell in (None, ""):
-            has_gap = True
-        elif isinstance(cell, str) and SUMMARY.fullmatch(cell):
-            says_so |= not pc.any(pc.equal(above, cell)).as_py()
-        elif re.search(r"\d", str(cell)) and not re.search(r"[A-Za-z]{2}", str(cell)):
-            sums.append(_is_sum(cells.series(name), row, data_rows, or_mean=says_so))
-    if says_so:
-        return has_gap or any(sums)
-    return any(sums) and (has_gap or 2 * sum(sums) >= len(sums))
+def _sums_up(columns: list[pa.Array], numbers: list[Array], row: int, data_rows: int) -> bool:
+    """Half of a total row's numbers are sums. Any two of a sum, a gap and the word also tell."""
+    has_gap = says_so = False
+    for column in columns:
+        cell = column[row].as_py()
+        has_gap |= cell in (None, "")
+        if isinstance(cell, str) and SUMMARY.fullmatch(cell):
+            says_so |= not pc.any(pc.equal(column[:data_rows], cell)).as_py()
+    sums = [
+        _is_sum(values[row], values[:data_rows], or_mean=says_so)
+        for values in numbers
+        if not np.isnan(values[row])
+    ]
+    return 2 * sum(sums) >= max(1, len(sums)) or any(sums) + has_gap + says_so >= 2
 
 
-def _is_sum(column: pd.Series, row: int, data_rows: int, or_mean: bool) -> bool:
-    if column.dtype != float:
-        plain = _plain_numbers(pa.array(column))
-        marks = _possible_marks(column) if plain is None else set()
-        if marks is None:
-            return False
-        if plain is None or column.iloc[row].count(".") > 1:
-            column = as_numbers(_respell_numbers(column, min(marks, default=".")))[0]
-        else:
-            column = pd.Series(plain)
-    value, above = column.iloc[row], column.iloc[:data_rows].dropna().to_numpy()
-    if np.count_nonzero(above) < 5 or not np.isfinite(above).all():
+def _is_sum(value: float, above: Array, or_mean: bool) -> bool:
+    above = above[np.isfinite(above)]
+    if np.count_nonzero(above) < FEWEST_SUMMED:
         return False
     if or_mean and np.isclose(value, above.mean(), rtol=0.01):
         return True

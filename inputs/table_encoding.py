@@ -6,7 +6,7 @@ Each column has a *plan*, fitted on the training rows and saved with the model. 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,15 @@ import pandas as pd
 from common.errors import Refusal
 from common.names import find_values
 from inputs import columns, dates, scaling
-from inputs.cells import as_keys, as_text
+from inputs.cells import as_text, distinct, same_values
 from inputs.tensors import Features
 from methods import Array
 
 Plan = dict[str, Any]
 MOST_ONE_HOT, MOST_EMBEDDED = 1_000, 30_000  # levels of a column; rarer ones are all zeros
-FEWEST_EMBEDDED = 65  # from this many levels on, a lookup is quicker than a product
-MOST_BINS, ROWS_PER_BIN, BINS_OF_ALL_COLUMNS = 48, 100, 2_000
+FEWEST_EMBEDDED = 17  # from this many levels on, a lookup is quicker than a product
+MOST_BINS, ROWS_PER_BIN, BINS_OF_ALL_COLUMNS = 16, 100, 2_000
+PEAK_ROWS, PEAK_SHARE = 10, 1 / 2000  # a number that is this common is also a level
 FEWEST_RECOGNISED = 0.1  # times the share of the training rows that had a known level
 
 
@@ -57,12 +58,13 @@ def fit(training: pd.DataFrame, binned: bool) -> list[Plan]:
 def _fit_bins(values: Array, bins: int, wild: bool) -> Plan:
     """Half of the knots share out the rows, and half the distinct values.
 
-    So a column that is mostly zeros still gets bins for the rest.
+    So a column that is mostly zeros still gets bins for the rest. Amounts that many rows
+    share, such as a price or a code, may each mean something of their own: they are its `peaks`.
     """
     ordered = np.sort(values)
-    distinct = ordered[np.diff(ordered, prepend=-np.inf) > 0]
+    amounts, counts = np.unique(ordered, return_counts=True)
     shares = np.linspace(0, 1, (bins + 1) // 2 + 1)
-    knots = np.union1d(_at(ordered, shares), _at(distinct, shares if bins > 2 else shares[:1]))
+    knots = np.union1d(_at(ordered, shares), _at(amounts, shares if bins > 2 else shares[:1]))
     if len(knots) == 1:
         knots = np.append(knots, knots[0] + max(1, abs(knots[0])))
     places = np.arange(len(knots), dtype=float)
@@ -70,7 +72,11 @@ def _fit_bins(values: Array, bins: int, wild: bool) -> Plan:
         fine = np.union1d(knots, scaling.fit_ranks(values)["knots"])
         ranks = np.searchsorted(ordered, fine)
         places, knots = np.interp(ranks, np.searchsorted(ordered, knots), places), fine
-    return {"knots": knots.tolist(), "places": places.tolist(), "bins": int(places[-1])}
+    plan = {"knots": knots.tolist(), "places": places.tolist(), "bins": int(places[-1])}
+    peaks = amounts[counts >= max(PEAK_ROWS, PEAK_SHARE * len(values))]
+    if bins == MOST_BINS and len(peaks) and len(amounts) > places[-1] + 1:
+        plan["peaks"] = peaks.tolist()
+    return plan
 
 
 def _at(ordered: Array, shares: Array) -> Array:
@@ -78,12 +84,14 @@ def _at(ordered: Array, shares: Array) -> Array:
 
 
 def _fit_levels(column: pd.Series, most: int) -> Plan:
-    counts = as_keys(column).value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    common = counts[counts >= min(20, len(column) // 1000)][:most]
-    # As a new file would fare: a level seen once would not have been known.
-    filled = counts.drop("", errors="ignore")
-    known = filled[(filled > 1) & filled.index.isin(common.index)].sum() / max(1, filled.sum())
-    return {"name": column.name, "levels": common.index.tolist(), "known": float(known)}
+    codes, keys = same_values(column)
+    counts = np.bincount(codes)
+    commonest = np.argsort(-counts, kind="stable")[:most]
+    kept = commonest[counts[commonest] >= min(20, len(column) // 1000)]
+    # The share of a new file's cells that would be known. A level seen once would not have been.
+    filled = counts * np.array([key != "" for key in keys])
+    known = filled[kept][counts[kept] > 1].sum() / max(1, filled.sum())
+    return {"name": column.name, "levels": [keys[code] for code in kept], "known": float(known)}
 
 
 def _numbers(column: pd.Series, plan: Plan) -> Array:
@@ -95,10 +103,10 @@ def _numbers(column: pd.Series, plan: Plan) -> Array:
 
 def _levels(column: pd.Series, plan: Plan) -> Array:
     """Each row's place among the levels, or -1."""
-    codes, distinct = pd.factorize(as_text(column))
-    places = np.array(find_values(distinct.tolist(), plan["levels"]))
+    codes, spellings = distinct(column)
+    places = np.array(find_values(spellings, plan["levels"]))
     if (places < 0).any() and dates.may_hold_dates(plan["levels"][:50]):
-        places = np.where(places < 0, _find_dates(pd.Series(distinct), plan), places)
+        places = np.where(places < 0, _find_dates(pd.Series(spellings), plan), places)
     return places[codes]
 
 
@@ -134,52 +142,65 @@ def refuse_strangers(frame: pd.DataFrame, plans: list[Plan]) -> None:
             )
 
 
-def encode(frame: pd.DataFrame, plans: list[Plan], embeds: bool) -> tuple[Array, Array, Features]:
-    """The rows' numbers and level codes, and the features that they stand for.
+class Encoded(NamedTuple):
+    numbers: Array
+    codes: Array  # of small categories: the position of each one's 1 in the vector, or -1
+    features: Features
+    looked_up: Array  # of large categories: each one's number among all their levels, or -1
+    levels: int
 
-    If the model `embeds`, the levels of large columns are numbered after all other features.
-    """
-    numbers: list[Array] = []
-    codes: list[Array] = []
-    features: list[tuple[int, int, int]] = []  # as Features has them
-    large: list[Plan] = []
-    width = 0
 
-    def add_levels(plan: Plan, start: int) -> int:
-        places = _levels(by_name[plan["name"]], plan)
-        codes.append(np.where(places < 0, -1, start + places).astype(np.int32))
-        return start + len(plan["levels"])
-
+def encode(frame: pd.DataFrame, plans: list[Plan], embeds: bool) -> Encoded:
+    """A model that `embeds` looks large categories up. For any other, all are in the vector."""
+    numbers, codes, looked_up = list[Array](), list[Array](), list[Array]()
+    features: list[tuple[int, int, int]] = []
+    width = levels = 0
     by_name = dict(frame.items())
     for plan in plans:
-        if embeds and len(plan.get("levels", ())) >= FEWEST_EMBEDDED:
-            large.append(plan)
-        elif "levels" in plan:
-            width = add_levels(plan, width)
+        column = by_name[plan["name"]]
+        if "levels" in plan:
+            places, count = _levels(column, plan), len(plan["levels"])
         else:
-            for values, bins in _number_features(by_name[plan["name"]], plan):
+            values = _numbers(column, plan)
+            for part, bins in _number_features(values, plan):
                 features += [(width + step, len(numbers), step) for step in range(bins)]
-                numbers.append(values.astype(np.float32))
+                numbers.append(part.astype(np.float32))
                 width += bins
-    end = width
-    for plan in large:
-        end = add_levels(plan, end)
-    if not end:
+            if "peaks" not in plan:
+                continue
+            places, count = _peaks(values, plan), len(plan["peaks"])
+        if embeds and count >= FEWEST_EMBEDDED:
+            looked_up.append(np.where(places < 0, -1, levels + places).astype(np.int32))
+            levels += count
+        else:
+            codes.append(np.where(places < 0, -1, width + places).astype(np.int32))
+            width += count
+    if not width + levels:
         raise Refusal(
             "no category occurs often enough to learn from; use --codes or --text for such columns"
         )
-    position, source, step = np.array(features, np.int64).reshape(-1, 3).T
-    layout = Features(width, position, source, step, len(large), end - width)
-    return (
-        _side_by_side(numbers, len(frame), np.float32),
-        _side_by_side(codes, len(frame), np.int32),
-        layout,
+
+    def side_by_side(parts: list[Array], kind: type) -> Array:
+        return np.stack(parts, axis=1) if parts else np.empty((len(frame), 0), kind)
+
+    return Encoded(
+        side_by_side(numbers, np.float32),
+        side_by_side(codes, np.int32),
+        Features(width, *np.array(features, np.int64).reshape(-1, 3).T),
+        side_by_side(looked_up, np.int32),
+        levels,
     )
 
 
-def _number_features(column: pd.Series, plan: Plan) -> list[tuple[Array, int]]:
-    """The column's values and perhaps its gaps, each with the number of features that it gives."""
-    values = _numbers(column, plan)
+def _peaks(values: Array, plan: Plan) -> Array:
+    """In single precision, since a spreadsheet rounds the last digits."""
+    peaks, values = np.array(plan["peaks"], np.float32), values.astype(np.float32)
+    places = np.searchsorted(peaks, values).clip(max=len(peaks) - 1)
+    return np.where(peaks[places] == values, places, -1)
+
+
+def _number_features(values: Array, plan: Plan) -> list[tuple[Array, int]]:
+    """A column's values and perhaps its gaps, each with the number of features that it gives."""
     gaps = np.isnan(values)
     values = np.where(gaps, plan["fill"], values)
     if "knots" in plan:
@@ -188,12 +209,9 @@ def _number_features(column: pd.Series, plan: Plan) -> list[tuple[Array, int]]:
     return [*parts, (gaps, 1)] if plan["mark_missing"] else parts
 
 
-def _side_by_side(parts: list[Array], rows: int, kind: type) -> Array:
-    return np.stack(parts, axis=1) if parts else np.empty((rows, 0), kind)
-
-
-def moments(numbers: Array, codes: Array, features: Features) -> tuple[list[float], list[float]]:
+def moments(encoded: Encoded, rows: int) -> tuple[list[float], list[float]]:
     """Each feature's mean and deviation, where no number is binned. Levels are only centred."""
+    numbers, codes, features = encoded.numbers[:rows], encoded.codes[:rows], encoded.features
     mean = np.bincount(codes[codes >= 0], minlength=features.width) / len(codes)
     deviation = np.ones(features.width)
     if numbers.size:

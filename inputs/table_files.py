@@ -23,7 +23,7 @@ import pyarrow.csv
 
 from common.errors import Refusal
 from common.names import match_name, name_key
-from inputs.cells import as_numbers, as_text
+from inputs.cells import TEXT, as_numbers, as_text
 from methods import Array
 
 __all__ = ["Cells", "as_numbers", "as_text", "read_cells", "read_table"]
@@ -46,7 +46,10 @@ class Cells(NamedTuple):
     index: pd.Index  # each row's place under the header, from 0. Empty rows count
 
     def series(self, name: str) -> pd.Series:
-        return self.columns[name].to_pandas().set_axis(self.index).rename(name)
+        column = self.columns[name]
+        if column.type == pa.float64():
+            return pd.Series(column.to_numpy(zero_copy_only=False), self.index, name=name)
+        return pd.Series(pd.array(column, TEXT), self.index, name=name, copy=False)
 
     def frame(self, names: Sequence[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.series(name) for name in names}, self.index)

@@ -56,8 +56,6 @@ class Features(NamedTuple):
     position: Array  # in the vector
     source: Array  # the column of numbers
     step: Array  # its bin
-    embedded_columns: int  # the last columns of codes, which stay out of the vector
-    embedded_levels: int
 
 
 class Table:
