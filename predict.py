@@ -104,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     step = max(1, CELLS_PER_WRITE // table.shape[1])
     chunks = (csv_text(table[at : at + step], header=at == 0) for at in range(0, len(table), step))
     if not output:
-        sys.stdout.writelines(chunks)
+        sys.stdout.buffer.writelines(chunk.encode() for chunk in chunks)  # whatever the locale
         return
     with files.atomic(output) as scratch, scratch.open("w", encoding="utf-8", newline="") as out:
         out.writelines(chunks)

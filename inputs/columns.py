@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from common.errors import Refusal, few
+from common.names import TRUTH
 from inputs import dates
 from inputs.cells import as_numbers, as_text, distinct, same_values
 from inputs.copies import originals
@@ -27,8 +28,8 @@ LARGEST = float(np.finfo(np.float32).max)
 def numbers(column: pd.Series) -> Array:
     """Floats, with NaN for a gap. Any other cell is refused."""
     if column.dtype != float:
-        values, strays = as_numbers(column)
-        _refuse_strays(strays, "numeric")
+        values, strays = as_numbers(column.str.lower().map(TRUTH).fillna(column))
+        _refuse_strays(strays.rename(column.name), "numeric")
         column = values.rename(column.name)
     values = column.to_numpy()
     if (too_large := abs(values) > LARGEST).any():
@@ -91,7 +92,8 @@ def _kind(name: str, column: pd.Series, rows: Array, keep: bool) -> str:
         cells = [spellings[code] for code in np.unique(codes[rows])]
         values, count = np.empty(0), len(cells)
         if count > 1 and any(STARTS_AS_NUMBER.match(cell) for cell in cells):
-            if _mostly(*dates.from_iso(pd.Series(cells))):
+            found, strays = dates.from_iso(pd.Series(cells))
+            if found.count() > len(strays):
                 return DATES
             values = _numbers_among(pd.Series(cells))
     if count == 1 and not keep:
@@ -115,12 +117,9 @@ def _numbers_among(cells: pd.Series) -> Array:
     """None of them where the column is one of words, or of codes such as 250 and V57."""
     values, strays = as_numbers(cells)
     are_codes = len(strays) > 0 and strays.str.fullmatch(r"[A-Z]+\d[\w.]*").all()
-    return values.to_numpy() if _mostly(values, strays) and not are_codes else np.empty(0)
-
-
-def _mostly(values: pd.Series, strays: pd.Series) -> bool:
-    """A few odd cells among many numbers or dates are mistakes, which are then refused by name."""
-    return values.count() >= max(1, 10 * len(strays))
+    # A few odd cells among many numbers are mistakes, which are then refused by name.
+    mostly_numbers = values.count() >= 10 * len(strays)
+    return values.to_numpy() if mostly_numbers and not are_codes else np.empty(0)
 
 
 def _counts_rows(values: Array) -> bool:

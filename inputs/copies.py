@@ -15,7 +15,7 @@ from methods import Array
 
 COMMON_SHARE, COMMON_ROWS = 0.05, 10  # an input that is this common is a category of its own
 EXPECTED_ROWS = 0.5  # repeats are natural if independent columns would give this many
-MEASURED_VALUES = 100  # a column of more numbers than this could hold any other as well
+MEASURED_VALUES = 100  # a column of more fractions than this could hold any other as well
 
 
 def originals(inputs: Any, kind: str) -> Array:
@@ -45,10 +45,12 @@ def _number_inputs(inputs: Any, kind: str) -> Array:
 
 
 def _columns(inputs: Any) -> Iterator[tuple[Array, bool]]:
-    """Each column's values as codes, and whether they are numbers."""
+    """Each column's values as codes, and whether they are measurements."""
     for _, column in pd.DataFrame(inputs, copy=False).items():
         if column.dtype.kind in "fM":
-            yield pd.factorize(column, use_na_sentinel=False)[0], True
+            codes, values = pd.factorize(column.to_numpy(), use_na_sentinel=False)
+            fractional = column.dtype.kind == "f" and bool((values > np.floor(values)).any())
+            yield codes, fractional and len(values) > MEASURED_VALUES
         else:
             yield same_values(column)[0], False
 
@@ -56,10 +58,9 @@ def _columns(inputs: Any) -> Iterator[tuple[Array, bool]]:
 def _are_unlikely(inputs: Any, rows: Array, repeats: Array) -> Array:
     """Which of these repeated rows chance does not explain."""
     expected = np.full(len(rows), float(len(inputs)))
-    for codes, numeric in _columns(inputs):
-        counts = np.bincount(codes)
-        alike = counts[codes[rows]]
-        if numeric and len(counts) > MEASURED_VALUES:
+    for codes, measured in _columns(inputs):
+        alike = np.bincount(codes)[codes[rows]]
+        if measured:
             alike = alike - repeats  # its own copies do not make a measurement likely
         expected *= alike / len(inputs)
         if expected.max() < EXPECTED_ROWS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -31,6 +32,9 @@ def image_names(folder: Path) -> list[str]:
         names += [(inside / file).as_posix() for file in images if _is_visible(file)]
     if not names:
         raise Refusal(f"the folder {folder} holds no images")
+    for name in names:
+        if re.search("[\ud800-\udfff]", name):  # bytes that the locale cannot read
+            raise Refusal(f"the name {ascii(name)} in {folder} is not text here; set PYTHONUTF8=1")
     return sorted(names, key=lambda name: (natural_key(name), name))
 
 

@@ -15,9 +15,9 @@ from common.errors import Refusal, few
 from common.files import digest
 from common.names import name_key, natural_key
 from common.options import Columns, Source, Spelling, flag, given
-from common.splits import TRAIN, UNUSED, VAL
+from common.splits import TRAIN, UNUSED
 from inputs import arrays, columns, copies, folders, own_splits, roles, spelling
-from inputs.cells import as_text, is_missing
+from inputs.cells import as_text
 from inputs.table_files import read_cells
 from methods import Array
 
@@ -85,8 +85,10 @@ def read(source: Source) -> Dataset:
         domains = pd.Series(rarest_set(sets, split == TRAIN))
         if shares[split == TRAIN].isna().all(axis=None):
             domains[shares.isna().all(axis=1).to_numpy()] = NO_DOMAIN
-    elif is_missing(domains[split == TRAIN]).all() and not is_missing(domains[split == VAL]).all():
-        domains = domains.mask(is_missing(domains), NO_DOMAIN)
+    elif outline.given and roles.are_unknown(domains[split == TRAIN]).all():
+        domains = domains.mask(roles.are_unknown(domains), NO_DOMAIN)
+    for name in (asked.label, *asked.domain):
+        notes = notes + roles.merged_spellings(frame[name])
     path = _path(source)
     usual_name = path.resolve().name if path and path.is_dir() else path.name if path else "data"
     return assemble(
@@ -169,8 +171,6 @@ def _rows(source: Source) -> Rows:
         x, frame = arrays.read(data, ["y"], ["domain", "split"])
         kind = "vectors" if x.ndim == 2 else "pixels"
         rows = Rows(x, kind, frame, _fixed_roles(asked, frame, "y"))
-        if rows.asked.split and not (own_splits.by_column(frame.split).split == VAL).any():
-            raise Refusal("the validation split is empty")
     elif isinstance(data, Path | pd.DataFrame):
         rows = _table_rows(data, asked, source.spelling)
     else:

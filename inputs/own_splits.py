@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from common.errors import Refusal
 from common.names import value_key
-from common.splits import SPLIT_WORDS, TEST, TRAIN, UNUSED, VAL, random_split
+from common.splits import SPLIT_WORDS, SPLITS, TEST, TRAIN, UNUSED, VAL, random_split
 from inputs.cells import as_text, same_values
 from methods import Array
 
@@ -60,45 +58,43 @@ def by_column(column: pd.Series) -> Outline:
 def complete(
     outline: Outline, strata: Array, owners: pd.Series | None, originals: Array, data_seed: int
 ) -> Split:
-    """Rows that share an owner or an original form a unit, and units are dealt out whole."""
-    split, notes = outline.split.copy(), [outline.note]
-    links = []
-    if owners is not None:
-        links.append(_first_of_owner(owners))
-        early = _occur_later(split, links[0])
-        split[early] = UNUSED
-        if early.any():
-            notes.append(
-                f"Left out: {early.sum():,} rows whose {owners.name} also occurs in a later split"
-            )
-    if copies := np.count_nonzero(originals != np.arange(len(split))):
-        links.append(originals)
-        early = _occur_later(split, originals)
-        if outline.shares:
-            notes.append(f"Copies: {copies:,} rows repeat another's input, and are dealt with it")
-        if early.any() and outline.given:
-            notes.append(_count_crossing(split, originals))
-        elif early.any():
+    """A unit is an owner's rows, or else a row and its copies. Units are dealt out whole."""
+    split, notes, units = outline.split.copy(), [outline.note], originals
+    copies = np.count_nonzero(originals != np.arange(len(split)))
+
+    def leave_out_earlier(link: Array, what: object) -> None:
+        if (early := _occur_later(split, link)).any():
             split[early] = UNUSED
-            notes.append(f"Left out: {early.sum():,} rows whose input is also a test row's")
+            notes.append(
+                f"Left out: {early.sum():,} rows whose {what} also occurs in a later split"
+            )
+
+    if owners is not None:
+        units = _first_of_owner(owners, otherwise=originals)
+        leave_out_earlier(_first_of_owner(owners, otherwise=np.arange(len(split))), owners.name)
+    if copies and outline.given:
+        notes.append(_count_crossing(split, originals))
+    elif copies:
+        notes.append(f"Copies: {copies:,} rows repeat another's input, and none crosses the split")
 
     pool = np.flatnonzero(split == TRAIN)
-    if not len(pool):
-        raise Refusal("; ".join(["the training split is empty", *notes[1:]]))
-    units = _connected(links) if links else None
-    if outline.shares:
-        dealt = pool if units is None else units[pool]
-        _, first, member = np.unique(dealt, return_index=True, return_inverse=True)
+    if outline.shares and len(pool):
+        _, first, member = np.unique(units[pool], return_index=True, return_inverse=True)
         split[pool] = random_split(strata[pool][first], outline.shares, data_seed)[member]
-    return Split(split, units, notes)
+    if copies:  # those that held-out domains or two owners have parted
+        within_given = originals * len(SPLITS) + outline.split
+        leave_out_earlier(within_given if outline.given else originals, "input")
+    if not (split == TRAIN).any():
+        raise Refusal("; ".join(["the training split is empty", *notes[1:]]))
+    return Split(split, units if copies or owners is not None else None, notes)
 
 
-def _first_of_owner(owners: pd.Series) -> Array:
-    """For each row, its owner's first row. A row with no owner stands alone."""
+def _first_of_owner(owners: pd.Series, otherwise: Array) -> Array:
+    """For each row that has an owner, the owner's first row."""
     codes, keys = same_values(owners)
     first = np.unique(codes, return_index=True)[1]
     nobody = keys.index("") if "" in keys else -1
-    return np.where(codes == nobody, np.arange(len(codes)), first[codes])
+    return np.where(codes == nobody, otherwise, first[codes])
 
 
 def _occur_later(split: Array, link: Array) -> Array:
@@ -112,13 +108,6 @@ def _count_crossing(split: Array, originals: Array) -> str:
         return np.isin(originals[split == later], originals[earlier]).sum()
 
     return (
-        f"Copies across your split, which flatter its scores: {copied_into(TEST):,} test rows and "
+        f"Copies across your split: {copied_into(TEST):,} test rows and "
         f"{copied_into(VAL):,} validation rows repeat an input of an earlier split"
     )
-
-
-def _connected(links: list[Array]) -> Array:
-    rows = len(links[0])
-    ends = np.tile(np.arange(rows), len(links)), np.concatenate(links)
-    graph = coo_array((np.ones(len(ends[0])), ends), shape=(rows, rows))
-    return connected_components(graph, directed=False)[1].astype(np.int64)

@@ -55,11 +55,7 @@ class Preparer:
         if kind == "table":
             return self._table(raw, recipe, training_rows)
         if self.reads == "words":
-            split = words.split(raw, kind, by_character=self.settings.input_version > 1)
-            vocabulary = recipe.get("vocabulary") or words.vocabulary(
-                split[:training_rows], list(raw)
-            )
-            return Prepared(words.to_tokens(split, vocabulary), recipe | {"vocabulary": vocabulary})
+            return self._words(raw, recipe, training_rows)
         if self.reads == "tokens":
             return Prepared(media.tokens(raw), recipe)
         if kind == "pixels":
@@ -71,6 +67,15 @@ class Preparer:
         if self.settings.encoder:
             raw = media.features(raw, recipe, fingerprint)
         return self._vectors(raw, recipe, training_rows)
+
+    def _words(self, raw: pd.DataFrame, recipe: Recipe, training_rows: int) -> Prepared:
+        kind, names = recipe["kind"], list(raw)
+        split = words.split(raw, kind, by_character=self.settings.input_version > 1)
+        vocabulary = recipe.get("vocabulary") or words.vocabulary(split[:training_rows], names)
+        tokens = words.to_tokens(split, vocabulary, kind)
+        if not training_rows:
+            words.refuse_strangers(split, tokens, names)
+        return Prepared(tokens, recipe | {"vocabulary": vocabulary})
 
     def _vectors(self, raw: Array, recipe: Recipe, training_rows: int) -> Prepared:
         if "scaling" not in recipe:

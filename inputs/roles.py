@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from common.dataset import MAX_CLASSES, NO_DOMAIN
-from common.errors import Refusal
-from common.names import find_values, match_value
+from common.errors import Refusal, few
+from common.names import find_values, match_value, value_key
 from common.options import Columns
 from inputs import dates
-from inputs.cells import as_keys, as_names, as_numbers, as_text, is_missing
+from inputs.cells import as_keys, as_names, as_numbers, as_text, distinct, is_missing
 
 FEW_CLASSES = 20  # so many numbers are classes, whatever they look like
 MOST_PERIODS = 36  # that --test-from makes by itself
+WITHOUT_DAY = {"year": r"\d{4}", "quarter": r".*[Qq]\d.*", "month": r"\w+\W+\w+|\d{6}"}
 ANSWERS = {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
 
 
@@ -24,8 +25,8 @@ def labels(column: pd.Series, positive: Sequence[str], categorical: bool) -> pd.
     """Each row's class. A `categorical` column is never taken for a measurement."""
     name, classes = column.name, as_names(column)
     counts = classes.value_counts(sort=False)
-    distinct = pd.Series(counts.index)
-    values, strays = as_numbers(as_keys(distinct))
+    known = pd.Series(counts.index)
+    values, strays = as_numbers(as_keys(known))
     numeric = strays.empty and values.count() > 1  # among words, None or NA is a class
 
     def refuse_any(bad: Sequence[str], fault: str) -> None:
@@ -35,24 +36,24 @@ def labels(column: pd.Series, positive: Sequence[str], categorical: bool) -> pd.
                 f"{rows.sum():,} rows have {fault} in {name!r}; the first is data row {first}"
             )
 
-    refuse_any(["", "?", *(distinct[values.isna()] if numeric else [])], "no label")
-    refuse_any(distinct[np.isinf(values) & numeric], "an infinite label")
-    if len(distinct) == 1:
+    refuse_any(["", "?", *(known[values.isna()] if numeric else [])], "no label")
+    refuse_any(known[np.isinf(values) & numeric], "an infinite label")
+    if len(known) == 1:
         raise Refusal(
-            f"every row has the class {distinct[0]!r} in {name!r}; at least two classes are needed"
+            f"every row has the class {known[0]!r} in {name!r}; at least two classes are needed"
         )
     if positive:
-        chosen = [match_value(value, distinct.tolist(), "class") for value in positive]
+        chosen = [match_value(value, known.tolist(), "class") for value in positive]
         joined = " or ".join(dict.fromkeys(chosen))
         return pd.Series(np.where(classes.isin(chosen), joined, f"not {joined}"), column.index)
     if not categorical and _is_measurement(counts):
         raise Refusal(
-            f"the label {name!r} looks continuous, with {len(distinct):,} different numbers, and "
+            f"the label {name!r} looks continuous, with {len(known):,} different numbers, and "
             f"only classes can be learned; cut it into classes, or say --categorical {name}"
         )
-    if len(distinct) > MAX_CLASSES:
+    if len(known) > MAX_CLASSES:
         raise Refusal(
-            f"the label {name!r} has {len(distinct):,} classes; the limit is {MAX_CLASSES:,}"
+            f"the label {name!r} has {len(known):,} classes; the limit is {MAX_CLASSES:,}"
         )
     return classes
 
@@ -67,6 +68,19 @@ def _is_measurement(counts: pd.Series) -> bool:
     values = bare.astype(float)
     numbered = values.min() in (0, 1) and values.max() <= len(values) and counts.median() > 1
     return not numbered and (counts < 3).mean() > 0.1
+
+
+def merged_spellings(column: pd.Series) -> list[str]:
+    """A note on the values that are written in several ways."""
+    by_key: dict[str, list[str]] = {}
+    for spelling in distinct(column)[1]:
+        by_key.setdefault(value_key(spelling), []).append(spelling)
+    merged = [" = ".join(spellings[:4]) for spellings in by_key.values() if len(spellings) > 1]
+    return [f"Read as one value in {column.name}: {few(merged, 5)}"] if merged else []
+
+
+def are_unknown(domains: pd.Series) -> pd.Series:
+    return is_missing(domains) | domains.isin([NO_DOMAIN, "-1"])
 
 
 def flags(column: pd.Series) -> pd.Series:
@@ -115,7 +129,7 @@ def domains(frame: pd.DataFrame, asked: Columns, date_order: str | None) -> Doma
         times, order = _times(names.rename(name), date_order, needs_time)
         strays = names[times.isna() & ~is_missing(names)]
         if times.count() and strays.empty:
-            names = _name_times(times, asked)
+            names = _name_times(times, names, asked)
             if first_times is None:
                 first_times, date_order = times, order
         elif needs_time and times.count() > len(strays):
@@ -143,13 +157,14 @@ def _times(text: pd.Series, order: str | None, numbers_too: bool) -> tuple[pd.Se
     orders = dates.possible_orders(text)
     if orders is None:
         return pd.Series(pd.NaT, text.index, "datetime64[s]"), order
-    if len(orders) > 1 and not order:
+    if len(orders) == 1:
+        (order,) = orders
+    elif orders and not order:
         raise dates.ambiguous(str(text.name), text)
-    order = order or next(iter(orders), None)
     return dates.from_iso(dates.in_iso(text, order or "dmy"))[0], order
 
 
-def _name_times(times: pd.Series, asked: Columns) -> pd.Series:
+def _name_times(times: pd.Series, written: pd.Series, asked: Columns) -> pd.Series:
     if asked.period:
         return dates.period_names(times, asked.period)
     if asked.test_from and times.nunique() > MOST_PERIODS:
@@ -158,8 +173,7 @@ def _name_times(times: pd.Series, asked: Columns) -> pd.Series:
             if names.nunique() <= MOST_PERIODS:
                 break
         return names
-    known = times.dropna()
-    for period in reversed(dates.PERIODS):  # the longest whose first moments they all are
-        if (known == known.dt.to_period(dates.PERIODS[period]).dt.start_time).all():
+    for period, form in WITHOUT_DAY.items():
+        if written[times.notna()].str.fullmatch(form).all():
             return dates.period_names(times, period)
     return times.astype(str).fillna("").str.removesuffix(" 00:00:00")

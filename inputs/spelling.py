@@ -40,8 +40,9 @@ def interpret(
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """The named columns, with numbers as floats and dates in ISO, and the style of each.
 
-    A style is a decimal mark or an order of day and month. A flag settles it, or else the column's
-    own cells, or the file's other columns, or the style `remembered` from training. A column with
+    A style is a decimal mark or an order of day and month. A column's own cells settle it, or else
+    a
+    flag, or the file's other columns, or the style `remembered` from training. A column with
     stray cells stays text.
     """
     categorical, remembered = set(categorical), remembered or {}
@@ -55,7 +56,8 @@ def interpret(
             continue
         columns[name] = cells.series(name)
         sample = cells.columns[name].unique()[:50].to_pylist()
-        if name not in categorical and dates.may_hold_dates(sample):
+        respells = name not in categorical or asked.date_order
+        if respells and dates.may_hold_dates(sample):
             orders[name] = dates.possible_orders(columns[name])
 
     of_dates = {name: found for name, found in orders.items() if found is not None}
@@ -74,7 +76,7 @@ def _settle(
     news = {style for name, style in sure.items() if style != remembered.get(name)}
     of_file = min(news) if len(news) == 1 else None
     settled = {
-        name: flagged or sure.get(name) or of_file or remembered.get(name) for name in evidence
+        name: sure.get(name) or flagged or of_file or remembered.get(name) for name in evidence
     }
     return {name: style for name, style in settled.items() if style}
 
@@ -107,8 +109,8 @@ class Numbers:
         self.missing = is_missing(self.text).to_numpy()
         bare = _bare(self.text)
         self.values = {mark: _parse(bare, mark) for mark in NUMBERS}
-        self.has_comma = bare.str.contains(",", regex=False).to_numpy()
         point, comma = (~np.isnan(values) for values in self.values.values())
+        self.unclear = point & comma & bare.str.contains(",", regex=False).to_numpy()
         for name, codes in zip(
             names, joined.indices.to_numpy().reshape(len(names), -1), strict=True
         ):
@@ -119,12 +121,15 @@ class Numbers:
                 self.codes[name] = codes
 
     def values_of(self, name: str, mark: str | None) -> Array:
-        """NaN wherever a cell is no number."""
+        """NaN where a cell is no number. The mark decides only where a cell fits both."""
         if name in self.codes:
-            return self.values[mark or "."][self.codes[name]]
-        if mark == "," and self._has_points(name):
-            return _parse(self.cells.series(name), mark)
-        return self.plain[name]
+            point, comma = (values[self.codes[name]] for values in self.values.values())
+        elif mark == "," and self._has_points(name):
+            point, comma = self.plain[name], _parse(self.cells.series(name), mark)
+        else:
+            return self.plain[name]
+        first, second = (comma, point) if mark == "," else (point, comma)
+        return np.where(np.isnan(first), second, first)
 
     def _has_points(self, name: str) -> bool:
         column = self.cells.columns[name]
@@ -133,10 +138,10 @@ class Numbers:
     def read(self, name: str, mark: str | None) -> Array | pd.Series:
         """Floats, or where some cells are strays, text in which the numbers are plain."""
         values = self.values_of(name, mark)
-        if name in self.plain:  # under a decimal comma, 1.5 can still mean nothing else
-            return np.where(np.isnan(values), self.plain[name], values)
+        if name in self.plain:
+            return values
         codes = self.codes[name]
-        if not mark and (unclear := self.has_comma[codes] & ~np.isnan(values)).any():
+        if not mark and (unclear := self.unclear[codes]).any():
             raise Refusal(
                 f"in the column {name!r}, is the comma of {self.text[codes[unclear.argmax()]]!r} "
                 f"a decimal mark? Say --decimal , or --decimal ."

@@ -21,9 +21,10 @@ from methods import Array
 Plan = dict[str, Any]
 MOST_ONE_HOT, MOST_EMBEDDED = 1_000, 30_000  # levels of a column; rarer ones are all zeros
 FEWEST_EMBEDDED = 17  # from this many levels on, a lookup is quicker than a product
-MOST_BINS, ROWS_PER_BIN, BINS_OF_ALL_COLUMNS = 16, 100, 2_000
+MOST_BINS, ROWS_PER_BIN, BINS_OF_ALL_COLUMNS = 16, 25, 2_000
 PEAK_ROWS, PEAK_SHARE = 10, 1 / 2000  # a number that is this common is also a level
 FEWEST_RECOGNISED = 0.1  # times the share of the training rows that had a known level
+BY_CHANCE = 2e-4  # below this, a file of only new levels is no accident
 
 
 def fit(training: pd.DataFrame, binned: bool) -> list[Plan]:
@@ -117,7 +118,14 @@ def _find_dates(cells: pd.Series, plan: Plan) -> Array:
         known = dates.in_iso(levels, level_order).tolist()
         for order in dates.ORDERS:
             readings.append(np.array(find_values(dates.in_iso(cells, order).tolist(), known)))
-    return max(readings, key=lambda places: np.count_nonzero(places >= 0))
+    found = [np.count_nonzero(places >= 0) for places in readings]
+    best, *others = (one for one, count in zip(readings, found, strict=True) if count == max(found))
+    if any((places != best).any() for places in others):
+        raise Refusal(
+            f"the dates in {plan['name']!r} fit the model's with the day first and with the month "
+            f"first; say --date-order, or write them as in training: {plan['levels'][0]!r}"
+        )
+    return best
 
 
 def refuse_strangers(frame: pd.DataFrame, plans: list[Plan]) -> None:
@@ -131,7 +139,7 @@ def refuse_strangers(frame: pd.DataFrame, plans: list[Plan]) -> None:
         cells = as_text(frame[plan["name"]])
         cells = cells[cells != ""]
         usual = min(plan.get("known", 0.9), 0.9)
-        if (1 - usual) ** len(cells) > 1e-4 * 0.99:
+        if (1 - usual) ** len(cells) > BY_CHANCE:
             continue
         unknown = cells[_levels(cells, plan) < 0]
         if 1 - len(unknown) / len(cells) < FEWEST_RECOGNISED * usual:

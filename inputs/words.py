@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import Refusal
+from common.names import find_values
 from inputs.tensors import Ragged, Tokens
 
 MAX_VOCABULARY = 30_000
+FEWEST_KNOWN, ENOUGH_WORDS = 0.01, 50
 # Korean has spaces, but joins particles to its words.
 SCRIPTS = "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar Tibetan".split()
 UNSPACED = "[ー" + "".join(rf"\p{{{script}}}" for script in SCRIPTS) + "]"
@@ -47,8 +49,25 @@ def vocabulary(rows: pa.Array, columns: list[str]) -> list[str]:
     return counts.sort_values(ascending=False, kind="stable").index[:MAX_VOCABULARY].tolist()
 
 
-def to_tokens(rows: pa.Array, known: list[str]) -> Tokens:
-    ids = pc.index_in(rows.flatten(), pa.array(known, pa.large_string())).fill_null(-1).to_numpy()
+def to_tokens(rows: pa.Array, known: list[str], kind: str) -> Tokens:
+    """Unknown words are left out. Codes match as a table's categories do."""
+    found = rows.flatten().dictionary_encode()
+    if kind == "codes":
+        places = np.array(find_values(found.dictionary.to_pylist(), known), np.int32)
+    else:
+        vocabulary = pa.array(known, pa.large_string())
+        places = pc.index_in(found.dictionary, vocabulary).fill_null(-1).to_numpy()
+    ids = places[found.indices.to_numpy()]
     owners = pc.list_parent_indices(rows).to_numpy()
     lengths = np.bincount(owners[ids >= 0], minlength=len(rows))
     return Tokens(Ragged(ids[ids >= 0], lengths), len(known))
+
+
+def refuse_strangers(rows: pa.Array, tokens: Tokens, columns: list[str]) -> None:
+    """For new rows of which a model knows next to no word."""
+    written = rows.flatten().filter(pc.not_equal(rows.flatten(), ""))
+    if len(written) >= ENOUGH_WORDS and len(tokens.texts.ids) < FEWEST_KNOWN * len(written):
+        raise Refusal(
+            f"the model knows next to none of the words in {', '.join(map(repr, columns))}, such "
+            f"as {written[0].as_py()!r}"
+        )

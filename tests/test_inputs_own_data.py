@@ -135,7 +135,9 @@ def test_bad_tables_and_flags_name_the_cause(content, flags, message):
         ({"y": np.zeros(599)}, "x has 600 rows"),
         ({"y": np.array([None] * 600)}, "cannot read"),
         ({"split": np.arange(600) % 4}, "holds '3'"),
-        ({"split": np.arange(600) % 2 * 2}, "validation split is empty"),
+        ({"split": np.arange(600) % 2}, "test split is empty"),
+        ({"y": np.linspace(0, 1, 600)}, "looks continuous"),
+        ({"y": np.resize([0, 1, np.inf], 600)}, "infinite label"),
     ],
 )
 def test_bad_arrays_name_the_cause(changes, message):
@@ -298,7 +300,7 @@ def test_an_unreadable_image_is_named_before_training(toy_resnet):
 def test_untuned_erm_is_within_a_point_of_logistic_regression(real, flags):
     dataset, (result,) = (
         load(f"--dataset {real}/{flags}"),
-        run(f"--dataset {real}/{flags} --method erm"),
+        run(f"--dataset {real}/{flags} --method erm --model linear"),
     )
     encode = make_column_transformer(
         (StandardScaler(), make_column_selector(dtype_include=float)),
