@@ -28,7 +28,8 @@ CLOCK = (
 # Decimals, versions such as 1.2.10, sizes such as 3/4, and anything long or without a digit.
 NO_DATE = r"(?s)\d{1,7}|\d*[.,]\d{0,3}|\d\.\d+\.\d\d|\d+\.\d\.\d\d|\d\d?\W+\d\d?|\D*|.{50,}"
 SHAPE = re.compile(
-    r"(?i)\d[-/. ]+\w+[-/., ]+\d|[a-z]{3}\W+\d\d?\w*\W+\d\d|^[a-z]+\W+\d\d|^\d+[-/. ]+\w+$|q[1-4]|^\d{8}$"
+    r"(?i)\d[-/. ]+\w+[-/., ]+\d|[a-z]{3}\W+\d\d?\w*\W+\d\d"  # a day
+    r"|^[a-z]+\W+\d\d|^\d+[-/. ]+\w+$|q[1-4]"  # a month or a quarter
 )
 
 
