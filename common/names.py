@@ -11,6 +11,7 @@ from common.errors import Refusal, unknown
 
 # A comma before exactly three digits may group thousands, so it is no decimal mark here.
 NUMBER = re.compile(r"([-+]?)0*(\d+)(?:(?:\.|,(?!\d{3}$))(\d*))?")
+INVISIBLE = re.compile(r"[\x00\xad\u200b\u200e\u200f\u2060\ufeff]")
 TRUTH = {"true": "1", "false": "0"}
 
 
@@ -33,7 +34,8 @@ def value_key(value: str) -> str:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    visible = INVISIBLE.sub("", text)
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
 
 
 def _amount(value: str) -> str:

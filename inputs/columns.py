@@ -11,9 +11,8 @@ import pandas as pd
 
 from common.errors import Refusal, few
 from common.names import TRUTH
-from inputs import dates
+from inputs import copies, dates
 from inputs.cells import as_numbers, as_text, distinct, same_values
-from inputs.copies import originals
 from methods import Array
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|uuid|key|nbr|index|unnamed \d+)$)|[a-z](Id|ID)$")
@@ -62,8 +61,7 @@ def choose(
 
     Only training rows decide, and a row that is there twice counts once.
     """
-    rows = np.flatnonzero(in_training)
-    rows = rows[np.sort(np.unique(originals(frame, "table")[rows], return_index=True)[1])]
+    rows = copies.once_each(in_training, copies.originals(frame, "table"))
     typed: dict[str, Any] = {}
     kinds: dict[str, list[str]] = {}
     for name, column in frame.items():

@@ -29,6 +29,12 @@ def originals(inputs: Any, kind: str) -> Array:
     return np.where(copied, first[same], np.arange(len(same)))
 
 
+def once_each(chosen: Array, originals: Array) -> Array:
+    """The numbers of the chosen rows, in order, without those that copy an earlier one."""
+    rows = np.flatnonzero(chosen)
+    return np.sort(rows[np.unique(originals[rows], return_index=True)[1]])
+
+
 def _number_inputs(inputs: Any, kind: str) -> Array:
     """Numbers from 0, equal for equal inputs."""
     if isinstance(inputs, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from common.dataset import NO_DOMAIN, Dataset, assemble, fingerprint_inputs, rarest_set
+from common.dataset import NO_DOMAIN, Dataset, assemble, fingerprint_inputs
 from common.errors import Refusal, few
 from common.files import digest
 from common.names import name_key, natural_key
@@ -53,54 +54,57 @@ def read(source: Source) -> Dataset:
     rows = _rows(source)
     frame, asked = rows.frame, rows.asked
     labels = roles.labels(frame[asked.label], asked.positive, asked.label in asked.categorical)
-    classes = pd.factorize(labels)[0]
-    found = roles.domains(frame, asked, source.spelling.date_order)
-    domains, sets = found.names, None
-    if asked.groups:
-        shares = pd.DataFrame({name: roles.flags(frame[name]) for name in asked.groups})
-        sets = shares >= 0.5
-        domains = pd.Series(rarest_set(sets, np.ones(len(frame), bool)))  # only to stratify by
-
-    held_out = list(dict.fromkeys(map(found.match, asked.test_domains)))
-    outline = _outline(rows, found, held_out, source.data_seed)
-    strata = classes * len(frame) + pd.factorize(domains)[0]
-    owners = frame[asked.keep_together] if asked.keep_together else None
-
-    def deal(originals: Array) -> own_splits.Split:
-        return own_splits.complete(outline, strata, owners, originals, source.data_seed)
-
-    inputs, notes = rows.inputs, rows.notes
-    if rows.kind == "table":  # ids must be out before copies can be seen
-        in_training = deal(np.arange(len(frame))).split == TRAIN
-        inputs, types = columns.choose(inputs, in_training, asked.keep, asked.categorical)
-        notes = types + notes
-    originals = copies.originals(inputs, rows.kind)
-    split, units, split_notes = deal(originals)
-    if rows.kind == "table":
-        training = np.flatnonzero(split == TRAIN)
-        once_each = training[np.unique(originals[training], return_index=True)[1]]
-        columns.refuse_leaks(inputs, classes, once_each, asked.keep)
-
-    if sets is not None:
-        domains = pd.Series(rarest_set(sets, split == TRAIN))
-        if shares[split == TRAIN].isna().all(axis=None):
-            domains[shares.isna().all(axis=1).to_numpy()] = NO_DOMAIN
-    elif outline.given and roles.are_unknown(domains[split == TRAIN]).all():
-        domains = domains.mask(roles.are_unknown(domains), NO_DOMAIN)
+    domains = roles.domains(frame, asked, source.spelling.date_order)
+    held_out = list(dict.fromkeys(map(domains.match, asked.test_domains)))
+    outline = _outline(rows, domains, held_out, source.data_seed)
+    inputs, split, units, notes = _deal(rows, labels, domains.names, outline, source.data_seed)
     for name in (asked.label, *asked.domain):
-        notes = notes + roles.merged_spellings(frame[name])
+        notes += roles.merged_spellings(frame[name])
+
+    names, sets = domains.names, None
+    if asked.groups:
+        names, sets = roles.groups(frame, asked.groups, split == TRAIN)
+    elif outline.given and roles.are_unknown(names[split == TRAIN]).all():
+        names = names.mask(roles.are_unknown(names), NO_DOMAIN)
     path = _path(source)
-    usual_name = path.resolve().name if path and path.is_dir() else path.name if path else "data"
+    usual_name = os.path.basename(os.path.abspath(path)) if path else "data"
     return assemble(
-        *(inputs, rows.kind, labels, domains, split),
+        inputs,
+        rows.kind,
+        labels,
+        names,
+        split,
         sets=sets,
         units=units,
         name=source.name or usual_name.lstrip(".").split(".")[0],
         source=str(path or "given from Python"),
         options=_options(source, held_out),
-        notes=notes + split_notes,
+        notes=notes,
         styles=rows.styles,
     )
+
+
+def _deal(
+    rows: Rows, labels: pd.Series, domains: pd.Series, outline: own_splits.Outline, data_seed: int
+) -> tuple[Any, Array, Array | None, list[str]]:
+    """The inputs, the split, the units, and notes.
+
+    A table is dealt twice: training rows decide which columns are ids, and only without those can
+    copies be seen.
+    """
+    inputs, asked, types = rows.inputs, rows.asked, list[str]()
+    classes = pd.factorize(labels)[0]
+    strata = classes * len(labels) + pd.factorize(domains)[0]
+    owners = rows.frame[asked.keep_together] if asked.keep_together else None
+    if rows.kind == "table":
+        first = own_splits.complete(outline, strata, owners, np.arange(len(labels)), data_seed)
+        inputs, types = columns.choose(inputs, first.split == TRAIN, asked.keep, asked.categorical)
+    originals = copies.originals(inputs, rows.kind)
+    split, units, notes = own_splits.complete(outline, strata, owners, originals, data_seed)
+    if rows.kind == "table":
+        training = copies.once_each(split == TRAIN, originals)
+        columns.refuse_leaks(inputs, classes, training, asked.keep)
+    return inputs, split, units, [*types, *rows.notes, *notes]
 
 
 def folds(source: Source) -> list[Source]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from common.dataset import MAX_CLASSES, NO_DOMAIN
+from common.dataset import MAX_CLASSES, NO_DOMAIN, rarest_set
 from common.errors import Refusal, few
 from common.names import find_values, match_value, value_key
 from common.options import Columns
 from inputs import dates
 from inputs.cells import as_keys, as_names, as_numbers, as_text, distinct, is_missing
+from methods import Array
 
 FEW_CLASSES = 20  # so many numbers are classes, whatever they look like
 MOST_PERIODS = 36  # that --test-from makes by itself
@@ -33,7 +34,8 @@ def labels(column: pd.Series, positive: Sequence[str], categorical: bool) -> pd.
         if (rows := classes.isin(bad)).any():
             first = rows.idxmax() + 1
             raise Refusal(
-                f"{rows.sum():,} rows have {fault} in {name!r}; the first is data row {first}"
+                f"{rows.sum():,} of the rows have {fault} in {name!r}; the first is data row "
+                f"{first}"
             )
 
     refuse_any(["", "?", *(known[values.isna()] if numeric else [])], "no label")
@@ -83,7 +85,18 @@ def are_unknown(domains: pd.Series) -> pd.Series:
     return is_missing(domains) | domains.isin([NO_DOMAIN, "-1"])
 
 
-def flags(column: pd.Series) -> pd.Series:
+def groups(
+    frame: pd.DataFrame, columns: Sequence[str], in_training: Array
+) -> tuple[pd.Series, pd.DataFrame]:
+    """Each row's domain, and the group columns as true or false."""
+    shares = pd.DataFrame({name: _shares(frame[name]) for name in columns})
+    sets = shares >= 0.5
+    names = pd.Series(rarest_set(sets, in_training), frame.index)
+    unknown = shares.isna().all(axis=1)
+    return names.mask(unknown, NO_DOMAIN) if unknown[in_training].all() else names, sets
+
+
+def _shares(column: pd.Series) -> pd.Series:
     """A 0/1 group column as floats. Fractions, such as shares of raters, lie between."""
     values, strays = as_numbers(
         column if column.dtype == float else as_keys(column).replace(ANSWERS)
@@ -120,8 +133,10 @@ class Domains(NamedTuple):
 def domains(frame: pd.DataFrame, asked: Columns, date_order: str | None) -> Domains:
     """The values of the domain columns, crossed. Dates get names that sort in order of time."""
     if not asked.domain:
-        everywhere = pd.Series("all", frame.index)
-        return Domains(everywhere, everywhere)
+        names = pd.Series("all", frame.index)
+        if asked.groups:  # until the split is known, which these only stratify
+            names, _ = groups(frame, asked.groups, np.ones(len(frame), bool))
+        return Domains(names, names)
     parts, first_times = [], None
     needs_time = bool(asked.period or asked.test_from)
     for name in asked.domain:

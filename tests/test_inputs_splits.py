@@ -119,6 +119,17 @@ def test_domains_known_only_after_training_keep_the_worst_group(unknown):
         assert dataset.scoring.worst == "group" and not dataset.held_out(2)
 
 
+def test_so_do_overlapping_groups():
+    frame = people().assign(part=np.arange(400) % 3)
+    frame["old"], frame["young"] = frame.age > 50, frame.age < 60
+    written = frame.astype(object)
+    written.loc[frame.part == 0, ["old", "young"]] = ""
+    written.to_csv("t.csv", index=False)
+    dataset = load("--dataset t.csv --label left --groups old young --split part")
+    assert dataset.training_domains_unknown and dataset.scoring.worst == "group"
+    assert dataset.sets.old.sum() == (frame.old & (frame.part > 0)).sum()
+
+
 def folds(flags):
     (source,) = options(f"{flags} --test-domains each").sources
     return [data.load(fold) for fold in data.folds(source)]

@@ -29,7 +29,7 @@ def table(rows=400, path="t.csv", **columns):
 @pytest.mark.parametrize(
     "cells, classes",
     [
-        (["Yes", "Yes", "yes", "YES ", "No"], ["No", "Yes"]),
+        (["Yes", "Yes", "yes", "YES ", "\u200bYes", "No"], ["No", "Yes"]),
         (["1.0", "1", "01", "0"], ["0", "1"]),
         (["True", "True", "1", "FALSE"], ["FALSE", "True"]),
         (["Straße", "Straße", "STRASSE", "é", "e\u0301", "e"], ["Straße", "e", "é"]),
