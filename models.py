@@ -206,8 +206,32 @@ class TableMLP(nn.Module):
         rows = (x.levels + first_of_run).flatten(0, 1)
         shares = x.weights.expand(runs, -1, -1).flatten(0, 1)
         table = self.table.flatten(0, 1)
-        sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares)
+        if table.is_cpu:
+            sums = WeightedLookup.apply(table, rows, shares)
+        else:
+            sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares)
         return (sums.view_as(hidden) + hidden).relu_()
+
+
+class WeightedLookup(torch.autograd.Function):
+    """F.embedding_bag with a quicker gradient: a level's is a bag of the examples that hold it."""
+
+    @staticmethod
+    def forward(context: Any, table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+        context.saved = len(table), rows, shares
+        return F.embedding_bag(rows, table.detach(), mode="sum", per_sample_weights=shares)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        levels, rows, shares = context.saved
+        used = rows.flatten().numpy()
+        by_level = torch.from_numpy(np.sort(used << 32 | np.arange(len(used))) & 0xFFFFFFFF)
+        offsets = torch.from_numpy(starts(np.bincount(used, minlength=levels)))
+        examples, weights = by_level // rows.shape[1], shares.flatten().index_select(0, by_level)
+        sums = F.embedding_bag(
+            examples, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights
+        )
+        return sums, None, None
 
 
 @model(

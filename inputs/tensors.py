@@ -126,25 +126,29 @@ class CodedTable:
     def __init__(self, table: Table, levels: Array, count: int) -> None:
         self.table, self.rows_device = table, table.rows_device
         self.shape = (*table.shape, count)
-        self.levels = torch.from_numpy(levels.clip(min=0)).to(self.rows_device)
-        self.known = torch.from_numpy(levels >= 0).float().to(self.rows_device)
+        self.levels = torch.from_numpy(levels).to(self.rows_device)
 
     def take(self, rows: Tensor) -> Coded:
-        return Coded(self.table.take(rows), self.levels[rows], self.known[rows])
+        return Coded(self.table.take(rows), *self._levels_of(rows))
+
+    def _levels_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Their levels, and a weight of 0 for each that is unknown."""
+        levels = self.levels.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return levels.clamp(min=0), (levels >= 0).float()
 
     def take_mixed(self, rows: Tensor, weights: Tensor) -> Coded:
-        pairs = rows.view_as(weights)
-        shares = self.known[pairs] * weights[..., None]
+        levels, known = self._levels_of(rows.view_as(weights))
+        shares = known * weights[..., None]
         vectors = self.table.take_mixed(rows, weights)
-        return Coded(vectors, self.levels[pairs].flatten(2), shares.flatten(2))
+        return Coded(vectors, levels.flatten(2), shares.flatten(2))
 
     def span(self, start: int, stop: int) -> Coded:
-        rows = None, slice(start, stop)
-        return Coded(self.table.span(start, stop), self.levels[rows], self.known[rows])
+        rows = torch.arange(start, stop, device=self.rows_device)
+        return Coded(self.table.span(start, stop), *self._levels_of(rows[None]))
 
     def sketch(self, rows: Array) -> Tensor:
-        hashed = self.levels[rows].cpu().long() % 512
-        counts = torch.zeros(len(rows), 512).scatter_add_(1, hashed, self.known[rows].cpu())
+        levels, known = self._levels_of(torch.as_tensor(rows, device=self.rows_device))
+        counts = torch.zeros(len(rows), 512).scatter_add_(1, levels.cpu().long() % 512, known.cpu())
         return torch.cat([self.table.sketch(rows), counts], dim=1)
 
 

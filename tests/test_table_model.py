@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import predictions, run, save_npz, scores
 from safetensors.numpy import load_file
 
 from benchmark import boosted_trees
 from inputs import tensors
+from models import WeightedLookup
 
 QUICK = "--method erm --steps 300 --lr 0.01"
 
@@ -79,6 +81,16 @@ def test_a_run_is_the_same_in_a_stack_and_with_vectors_made_on_demand(model, mon
     (alone,) = run(f"{flags} --name alone", "alone")
     found = predictions({"run": f"../alone/{alone['run']}"}, "t.csv").p_1.to_numpy()
     assert found == pytest.approx(expected, abs=1e-3) and expected.std() > 0.01
+
+
+def test_the_quick_lookup_has_the_stock_gradient():
+    torch.manual_seed(0)
+    table, rows = torch.randn(30, 5, requires_grad=True), torch.randint(25, (40, 3))
+    shares, direction = torch.rand(40, 3), torch.randn(40, 5)
+    stock = (table[rows] * shares[..., None]).sum(1)
+    quick = WeightedLookup.apply(table, rows, shares)
+    gradients = [torch.autograd.grad(sums, table, direction)[0] for sums in (stock, quick)]
+    assert torch.allclose(stock, quick, atol=1e-5) and torch.allclose(*gradients, atol=1e-5)
 
 
 def test_thousands_of_categories_are_all_learned():
