@@ -26,19 +26,30 @@ def model_of(settings: Settings) -> hub.Model:
     return hub.Model(str(settings.encoder), settings.encoder_version)
 
 
+def _learn(question: Callable[[hub.Model], Any], model: hub.Model, cache_dir: Path) -> Any:
+    """It takes the loaded model to answer, so the answer is kept in the cache."""
+    hardware.configure()  # torch's threads would hang the workers that are forked later
+    note = cache_dir / "encoders" / f"{files.digest(model)}-{question.__name__}.json"
+    return files.remembered(note, lambda: question(model))
+
+
 def pooling(model: hub.Model, wish: str | None, cache_dir: Path) -> str:
-    """Of a text encoder. What it takes a loaded model to learn is remembered in the cache."""
-
-    def learn(question: Callable[[hub.Model], Any]) -> Any:
-        hardware.configure()  # torch's threads would hang the workers that are forked later
-        note = cache_dir / "encoders" / f"{files.digest(model)}-{question.__name__}.json"
-        return files.remembered(note, lambda: question(model))
-
+    """Of a text encoder."""
     if model in hub.SHORT_NAMES.values():
         return wish or "first"
-    if wish == "first" and learn(text_encoders.reads_left_to_right):
+    if wish == "first" and _learn(text_encoders.reads_left_to_right, model, cache_dir):
         raise Refusal(f"{model.name} is a decoder, so --pooling first would see one word only")
-    return wish or learn(text_encoders.own_pooling)
+    return wish or _learn(text_encoders.own_pooling, model, cache_dir)
+
+
+def fine_tuning_rate(model: hub.Model, usual: float, cache_dir: Path) -> float:
+    """Of a transformers image model, given the rate that suits a ResNet.
+
+    Without batch norms to absorb large steps, that rate wipes out what DINOv2 has learned.
+    """
+    if _learn(image_encoders.has_batch_norms, model, cache_dir):
+        return usual
+    return float(f"{usual / 10:.1g}")
 
 
 def for_images(model: hub.Model, chosen: Training, size: int | None) -> Training:

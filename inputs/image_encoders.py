@@ -134,6 +134,11 @@ def transformers_network(model: hub.Model, size: int | None) -> Pooled:
     return Pooled(model, size)
 
 
+def has_batch_norms(model: hub.Model) -> bool:
+    layers = transformers_network(model, None).modules()
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+
+
 class ImageEncoder(nn.Module):
     """(1, images, height, width, channels) to (1, images, width)."""
 

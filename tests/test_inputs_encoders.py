@@ -237,6 +237,17 @@ def test_an_image_model_trains_and_predicts(toy_vit, flags, arrays):
     assert (predictions(result, file).label.astype(int) == y).all()
 
 
+def test_a_model_without_batch_norms_is_fine_tuned_more_gently(toy_vit):
+    from transformers import ResNetConfig, ResNetModel
+
+    shutil.copytree(toy_vit, "resnet")
+    ResNetModel(ResNetConfig(hidden_sizes=[8], depths=[1])).save_pretrained("resnet")
+    photos(40).assign(y=[0, 1] * 20).to_csv("i.csv", index=False)
+    flags = "--dataset i.csv --label y --image file --finetune --steps 1 --method erm --encoder"
+    rates = [run(f"{flags} {name}", f"of_{name}")[0]["lr"] for name in (toy_vit, "resnet")]
+    assert rates == [1e-5, 1e-4]
+
+
 def test_an_encoder_of_the_wrong_kind_is_refused(toy_vit, toy_bert):
     write_texts()
     refused(f"{ON_TEXT} --encoder {toy_vit}", "not a text encoder")

@@ -35,15 +35,7 @@ def job(
             defaults |= preferred
     chosen = _for_optimizer(defaults, wishes.optimizer) | wishes
     chosen = _for_inputs(chosen, wishes, architecture, dataset)
-    version = None
-    if chosen.encoder:
-        encoder = hub.find(chosen.encoder, pins=running.results / "state")
-        chosen, version = replace(chosen, encoder=encoder.name), encoder.version
-        if dataset.kind == "text":
-            pooling = encoders.pooling(encoder, chosen.pooling, running.cache_dir)
-            chosen = replace(chosen, pooling=pooling)
-        else:
-            chosen = encoders.for_images(encoder, chosen, wishes.image_size)
+    chosen, version = _for_encoder(chosen, wishes, architecture, dataset, running)
 
     by_epochs = math.ceil((chosen.epochs or 0) * dataset.index.rows / (chosen.batch_size or 1))
     steps = chosen.steps or max(chosen.min_steps or 1, by_epochs)
@@ -107,6 +99,29 @@ def _for_inputs(
     if kind == "image":
         return Training(image_size=224, crop="whole", normalise="imagenet") | chosen
     return replace(chosen, image_size=None, crop=None, normalise=None)
+
+
+def _for_encoder(
+    chosen: Training,
+    wishes: Training,
+    architecture: Architecture,
+    dataset: Dataset,
+    running: Running,
+) -> tuple[Training, str | None]:
+    """Settles what follows from the encoder itself. Also returns its version."""
+    if not chosen.encoder:
+        return chosen, None
+    encoder = hub.find(chosen.encoder, pins=running.results / "state")
+    chosen = replace(chosen, encoder=encoder.name)
+    if dataset.kind == "text":
+        pooling = encoders.pooling(encoder, chosen.pooling, running.cache_dir)
+        return replace(chosen, pooling=pooling), encoder.version
+    chosen = encoders.for_images(encoder, chosen, wishes.image_size)
+    fine_tunes_any = architecture.pretrained and chosen.normalise == encoders.BY_PROCESSOR
+    if fine_tunes_any and chosen.learning_rate and not wishes.learning_rate:
+        rate = encoders.fine_tuning_rate(encoder, chosen.learning_rate, running.cache_dir)
+        chosen = replace(chosen, learning_rate=rate)
+    return chosen, encoder.version
 
 
 def runnable(job: Job, wanted: MethodGrid) -> list[Method]:
