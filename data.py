@@ -20,8 +20,9 @@ from common.files import keep_digests_in
 from common.options import Defaults, MethodDefaults, Source, Training, flag, given
 from common.splits import ID, TEST, TRAIN, UNUSED, VAL, random_split
 from inputs import formats, own_data
+from inputs.cells import as_numbers, as_text
 from inputs.downloads import Files, drive_url, wilds_urls
-from inputs.table_files import as_numbers, as_text, read_table
+from inputs.table_files import read_table
 from methods import Array
 
 Reader = Callable[..., Dataset]
@@ -446,7 +447,7 @@ def _texts_by_year(path: Path, field: str, last_training_year: int, data_seed: i
     if path.suffix in (".pkl", ".hdf5"):
         texts, labels, years, split = formats.wild_time(path, field, "category", last_training_year)
     else:
-        rows = read_table(path, ["year", "category", field], verbatim=["category", field])
+        rows = read_table(path, ["year", "category", field])
         texts, labels = rows[field].array, as_text(rows.category)
         years = as_numbers(rows.year)[0].astype(int).to_numpy()
         split = _split_by_year(years <= last_training_year, years, 0.1, data_seed)

@@ -227,7 +227,7 @@ STUDY = [
 FORECASTING = [variant("resampling", resample="recent"), variant("recent_prior")]
 CHEAP = [
     *(variant("logit_adjustment", adjust=by) for by in ("class", "group")),
-    *map(variant, ("subsampling", "dfr", "label_shift")),
+    *map(variant, ("subsampling", "threshold", "dfr", "label_shift")),
     *FORECASTING,
 ]
 BASELINES = [*map(variant, ("group_dro", "irm", "coral", "mmd", "dann", "fish", "domain_mix"))]

@@ -25,7 +25,7 @@ for part; do
   huffpost)
     train huffpost --encoder sentence-transformers/all-mpnet-base-v2 --model mlp
     ;;
-  huffpost-finetune) train huffpost --finetune --method erm mixup selective_mixup --seed 0 1 2 ;;
+  huffpost-finetune) train huffpost --finetune --method erm selective_mixup --seed 0 1 2 ;;
   pacs) train "$data/PACS" --encoder facebook/dinov2-small --test-domains each ;;
   cmnist) train cmnist ;;
   cmnist-best)

@@ -7,6 +7,7 @@ import atexit
 import gc
 import io
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -46,6 +47,8 @@ def _check(action: argparse.Action, value: Any) -> Any:
 
 
 def run(main: Callable[[], None]) -> None:
+    if sys.getfilesystemencoding() == "ascii":  # which would garble accents in the arguments
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     # Imports make a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -153,14 +153,12 @@ class Dataset:
         return {"class": label.tolist(), "domain": domain.tolist(), "rows": sizes.tolist()}
 
     @cached_property
-    def input_fingerprint(self) -> str:
-        return fingerprint_inputs(self.inputs, self.kind)
-
-    @cached_property
     def fingerprint(self) -> str:
         sets = None if self.sets is None else self.sets.to_numpy()
         rows = self.y, self.domain, self.split
-        return digest(self.input_fingerprint, *rows, self.classes, self.domains, sets)
+        return digest(
+            fingerprint_inputs(self.inputs, self.kind), *rows, self.classes, self.domains, sets
+        )
 
 
 def fingerprint_inputs(inputs: Any, kind: str) -> str:

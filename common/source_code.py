@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import sys
@@ -43,10 +44,14 @@ def fingerprint(definition: Any) -> str:
         elif inspect.isfunction(function := inspect.unwrap(item)):
             seen.add(id(item))
             parts.append(_text(function))
-            names = (name for code in _nested(function.__code__) for name in code.co_names)
-            waiting += [namespace[name] for name in names if name in namespace]
+            waiting += [namespace[name] for name in _globals_read(function) if name in namespace]
             waiting += function.__defaults__ or ()
     return digest(parts)[:8]
+
+
+def _globals_read(function: Any) -> Iterator[str]:
+    for code in _nested(function.__code__):
+        yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -71,5 +76,9 @@ def _text(function: Any) -> str:
 
 
 def _compiled(code: CodeType) -> tuple[Any, ...]:
-    constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+    constants = [
+        sorted(map(repr, value)) if isinstance(value, frozenset) else value  # a set's order varies
+        for value in code.co_consts
+        if not isinstance(value, CodeType)
+    ]
     return code.co_code, code.co_names, constants

@@ -43,7 +43,7 @@ class Media:
         model, most = encoders.model_of(self.settings), self.settings.max_tokens or 0
         return Tokens(text_encoders.tokenize(model, raw.iloc[:, 0].tolist(), most))
 
-    def images(self, raw: Any, recipe: dict[str, Any], _fingerprint: str = "") -> Images:
+    def images(self, raw: Any, recipe: dict[str, Any]) -> Images:
         """For a model that trains on pixels."""
         settings = self.settings
         if isinstance(raw, np.ndarray):
@@ -56,7 +56,7 @@ class Media:
             return stored
         return self._full_size(raw, recipe, self.device, parallel.cores(), thumbnails=stored)
 
-    def features(self, raw: Any, recipe: dict[str, Any], _fingerprint: str = "") -> Array:
+    def features(self, raw: Any, recipe: dict[str, Any]) -> Array:
         settings, text = self.settings, recipe["kind"] == "text"
         # Loaded only if a row is missing from the cache.
         load = functools.cache(lambda: encoders.load_frozen(settings, text, self.device))

@@ -44,12 +44,12 @@ class Preparer:
         recipe: Recipe = {"kind": dataset.kind} | layout
         if dataset.styles:
             recipe["styles"] = dataset.styles
-        return self._prepare(raw, recipe, dataset.index.rows, dataset.input_fingerprint)
+        return self._prepare(raw, recipe, dataset.index.rows)
 
     def apply(self, raw: Any, recipe: Recipe) -> Inputs:
-        return self._prepare(raw, recipe, 0, "").inputs
+        return self._prepare(raw, recipe, 0).inputs
 
-    def _prepare(self, raw: Any, recipe: Recipe, training_rows: int, fingerprint: str) -> Prepared:
+    def _prepare(self, raw: Any, recipe: Recipe, training_rows: int) -> Prepared:
         """Fits whatever the recipe lacks on the first `training_rows`."""
         kind, media = recipe["kind"], Media(self.settings, self.device, self.cache_dir)
         if kind == "table":
@@ -62,10 +62,10 @@ class Preparer:
             channels = recipe.get("channels") or _channel_moments(raw[:training_rows])
             recipe = recipe | {"channels": channels}
         if self.reads == "images" or (kind == "pixels" and not self.settings.encoder):
-            return Prepared(media.images(raw, recipe, fingerprint), recipe)
+            return Prepared(media.images(raw, recipe), recipe)
 
         if self.settings.encoder:
-            raw = media.features(raw, recipe, fingerprint)
+            raw = media.features(raw, recipe)
         return self._vectors(raw, recipe, training_rows)
 
     def _words(self, raw: pd.DataFrame, recipe: Recipe, training_rows: int) -> Prepared:

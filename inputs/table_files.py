@@ -23,10 +23,8 @@ import pyarrow.csv
 
 from common.errors import Refusal
 from common.names import match_name, name_key
-from inputs.cells import TEXT, as_numbers, as_text
+from inputs.cells import TEXT
 from methods import Array
-
-__all__ = ["Cells", "as_numbers", "as_text", "read_cells", "read_table"]
 
 MAX_COLUMNS, MAX_BYTES = 20_000, 2 * 10**9
 DELIMITERS = ",;\t|"
@@ -59,7 +57,7 @@ class Cells(NamedTuple):
         return Cells(columns, self.index[:rows])
 
 
-def read_table(source: Path, wanted: Sequence[str], verbatim: Sequence[str] = ()) -> pd.DataFrame:
+def read_table(source: Path, wanted: Sequence[str]) -> pd.DataFrame:
     """The wanted columns of a benchmark's table, all as they are written."""
     return read_cells(source, wanted).frame(wanted).reset_index(drop=True)
 

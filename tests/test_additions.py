@@ -53,6 +53,8 @@ def test_pairing_functions_get_attribution_and_a_preview_and_edits_retrain_only_
 
     edit("methods.py", "    return abs(partner", "    # A remark.\n    return abs(partner")
     assert "5 finished, 0 to train" in python(command)
+    edit("methods.py", "def focal(", "def renamed(")
+    assert "5 finished, 0 to train" in python(command)
     edit("methods.py", "astype(int)) == 1", "astype(int)) == 2")
     assert "3 finished, 2 to train" in python(command)
     assert "2 runs of an earlier version of the pairing function adjacent_year" in python(
@@ -103,3 +105,20 @@ def test_a_dataset_brings_its_defaults():
     python(f"{DATASET} --device cpu")
     assert {one["comparison"]["model"] for one in read_results()} == {"mlp"}
     assert by_label(read_results(), "test_average").min() > 0.93
+
+
+def test_fingerprints_are_the_same_in_any_process_and_beside_any_addition():
+    script = """
+import methods, models
+from common.source_code import fingerprint
+from training import corrections, objectives
+pieces = [methods.CRITERIA[name].function for name in methods.STUDY_CRITERIA]
+pieces += [models.MODELS[name].body for name in ("linear", "table", "bag", "cnn", "bert")]
+pieces += [*objectives.OBJECTIVES.values(), *corrections.CORRECTIONS.values()]
+print(*map(fingerprint, pieces))
+"""
+    plain, extended = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=folder).split()
+        for folder in (REPO, "repo")
+    )
+    assert plain == extended and len(set(plain)) == len(plain)

@@ -25,7 +25,7 @@ def rows_per_pass(model: Stack, inputs: Inputs) -> int:
         rows = 4096
     else:
         per_row = max(classes, width if model.architecture.learns_features else 4)
-        rows = max(256, 200_000 // (runs * per_row))
+        rows = max(256, min(200_000 // (runs * per_row), 2**23 // max(1, inputs.shape[0])))
     return rows if model.weight.is_cpu else 16 * rows
 
 

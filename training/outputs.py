@@ -155,7 +155,7 @@ class Writer:
         def features_of_run(position: int, split: int) -> Array:
             return features(split).expand(len(stack), -1, -1)[position].cpu().numpy()
 
-        logits = model.logits(features(VAL)).mT.cpu().numpy()
+        logits = evaluation.logits_of(model, job.inputs, job.dataset.rows(VAL)).swapaxes(1, 2)
         weights, biases = model.weight.cpu().numpy(), model.bias[..., 0].cpu().numpy()
         for position in (position for position, at in enumerate(chosen) if at):
             own_features = functools.partial(features_of_run, position)

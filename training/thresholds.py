@@ -21,7 +21,9 @@ class Tuner:
     """`logits` is (validation rows, classes). Call it with a mask of the rows to tune on."""
 
     def __init__(self, logits: Array, scorer: Scorer, class_sizes: Array) -> None:
-        self.sets, self.score = scorer.sets, scorer.scoring.target
+        self.sets, self.score, scoring = scorer.sets, scorer.scoring.target, scorer.scoring
+        if scoring.worst != "group" and scoring.select != "worst":
+            self.score = "average"  # the worst validation domain says little about a new one
         self.logits = np.ascontiguousarray(logits.T, np.float32)
         self.learnable = scorer.labels < len(class_sizes)
         self.labels = np.where(self.learnable, scorer.labels, 0)
