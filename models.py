@@ -376,11 +376,8 @@ class Stack(nn.Module):
         else:
             torch.manual_seed(seeds[0])
             self.body = architecture.body((shape[-1], *shape[:-1]))  # channels first
-        width = (
-            self.body.width
-            if architecture.stacks or architecture.pretrained
-            else self._width(shape)
-        )
+        knows_width = architecture.stacks or architecture.pretrained
+        width = self.body.width if knows_width else self._width(shape)
 
         classes = class_shares.shape[1]
         self.weight, self.bias = init(classes, width, fan_in=width), init(classes, 1, fan_in=width)

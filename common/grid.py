@@ -171,7 +171,5 @@ def _can_refit(dataset: Dataset) -> bool:
 
 def _needs_domains(method: Method) -> bool:
     by_name = "domain" in f"{method.criterion}{method.otherwise}"
-    balances = (
-        method.resample in ("domain", "group") or method.adjust == "group" or method.subsample
-    )
-    return by_name or balances
+    balances = method.resample in ("domain", "group") or method.subsample
+    return by_name or balances or method.adjust == "group"

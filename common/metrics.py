@@ -76,10 +76,8 @@ def auroc_values(probabilities: Array, labels: Array) -> Array:
     for label in classes:
         order = np.argsort(probabilities[label])
         positives, negatives = order[labels[order] == label], order[labels[order] != label]
-        outranked = _share_below(probabilities[label, negatives], probabilities[label, positives])
-        outranking = 1 - _share_below(
-            probabilities[label, positives], probabilities[label, negatives]
-        )
+        high, low = probabilities[label, positives], probabilities[label, negatives]
+        outranked, outranking = _share_below(low, high), 1 - _share_below(high, low)
         area = outranked.mean()
         total += area
         for rows, placements in (positives, outranked), (negatives, outranking):
@@ -139,9 +137,7 @@ class Scorer:
         bounds = np.append(0, np.cumsum(self.sizes))
         self.domain_rows = np.split(members, bounds[1 : len(present) + 2])[:-1]  # after all rows
         self.scorable = self._scorable_domains()
-        self.training_weights = (
-            None if dataset.sets is not None else self._in_training(dataset, present)
-        )
+        self.training_weights = self._in_training(dataset, present)
         self.sets = Sets(
             members=members.astype(np.int32),
             bounds=bounds,
@@ -168,10 +164,11 @@ class Scorer:
 
     def _in_training(self, dataset: Dataset, present: Array) -> Array | None:
         """Each group's share of the training rows, if any of them recurs."""
+        if dataset.sets is not None:
+            return None
         index = dataset.index
-        sizes = dict(
-            zip(zip(index.group_class, index.group_domain, strict=True), index.sizes, strict=True)
-        )
+        trained = zip(index.group_class, index.group_domain, strict=True)
+        sizes = dict(zip(trained, index.sizes, strict=True))
         cells = zip(self.group_class, present[self.group_domain], strict=True)
         counts = np.array([sizes.get(cell, 0) for cell in cells])
         return counts / counts.sum() if counts.any() else None
@@ -184,9 +181,8 @@ class Scorer:
         """
         least, learnable = self.scoring.min_group, self.group_class < self.trained_classes
         large = learnable & (self.sizes[self.group_sets] >= least)
-        lacking = np.isin(
-            self.present_classes, np.setdiff1d(self.group_class[learnable], self.group_class[large])
-        )
+        unmeasured = np.setdiff1d(self.group_class[learnable], self.group_class[large])
+        lacking = np.isin(self.present_classes, unmeasured)
         pooled = lacking & (self.sizes[self.class_sets] >= least)
         if len(set(self.group_class[large])) + pooled.sum() < 2:
             pooled = lacking
@@ -195,9 +191,8 @@ class Scorer:
     def _domains(self) -> Array:
         sizes = self.sizes[self.scorable]
         if self.scoring.metric == "auroc":  # which is only as sure as its smaller side
-            sizes = sizes - [
-                np.bincount(self.labels[self.domain_rows[one]]).max() for one in self.scorable
-            ]
+            labels = (self.labels[self.domain_rows[one]] for one in self.scorable)
+            sizes = sizes - [np.bincount(of_domain).max() for of_domain in labels]
         large = self.scorable[sizes >= self.scoring.min_group]
         return large if len(large) else self.scorable
 
@@ -216,21 +211,18 @@ class Scorer:
         return weights
 
     def outcomes(self, outputs: Array) -> Array:
-        """What the sets average, from predicted classes (runs, rows) or AUROC's (runs, classes,
-        rows).
+        """What the sets average.
 
-        For accuracy that is whether each row is right. AUROC has a value for each row, and then
-        for each member of each domain.
+        Accuracy takes predicted classes (runs, rows), and gives whether each row is right. AUROC
+        takes (runs, classes, rows), and gives a value for each row, then for each domain's members.
         """
         if self.scoring.metric == "accuracy":
             return outputs == self.labels
-        per_run = [
-            np.concatenate(
-                [auroc_values(run[:, rows], self.labels[rows]) for rows in self.domain_rows]
-            )
-            for run in outputs
+        per_domain = [
+            [auroc_values(run[:, rows], self.labels[rows]) for run in outputs]
+            for rows in self.domain_rows
         ]
-        return np.array(per_run)
+        return np.hstack(per_domain)
 
     def __call__(self, outputs: Array, outcomes: Array | None = None) -> list[Scores]:
         outcomes = self.outcomes(outputs) if outcomes is None else outcomes
@@ -247,9 +239,8 @@ class Scorer:
             columns["train_weighted"] = groups @ self.training_weights
         columns |= {score: self.sets.score(score, means) for score in ("worst", "average")}
         scorable = np.isin(self.domain_sets, self.scorable)
-        columns["per_domain"] = np.where(
-            scorable, means[:, self.domain_sets].round(5), np.array(None)
-        )
+        per_domain = means[:, self.domain_sets].round(5)
+        columns["per_domain"] = np.where(scorable, per_domain, np.array(None))
         columns["per_group"] = groups.round(5)
         columns["constant"] = (outputs == outputs[..., :1]).reshape(len(outputs), -1).all(axis=1)
         runs = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -308,9 +299,8 @@ def too_small_notes(layouts: dict[str, Any], classes: list[str], scoring: Scorin
     notes = []
     for split, layout in layouts.items():
         listed = names_and_sizes(layout, classes, scoring)
-        small = sorted(
-            (listed[one] for one in layout.get("too_small", [])), key=lambda one: -one[1]
-        )
+        small = [listed[one] for one in layout.get("too_small", [])]
+        small.sort(key=lambda one: -one[1])
         if small:
             notes.append(
                 f"Too small to be the {scoring.worst_name} of {split} (--min-group "

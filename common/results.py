@@ -99,11 +99,9 @@ def pack(outcomes: Array) -> str:
 
 def unpack(text: str, metric: str) -> Array:
     raw = base64.b64decode(text)
-    return (
-        np.frombuffer(raw, "<f2")
-        if metric == "auroc"
-        else np.unpackbits(np.frombuffer(raw, np.uint8))
-    )
+    if metric == "auroc":
+        return np.frombuffer(raw, "<f2")
+    return np.unpackbits(np.frombuffer(raw, np.uint8))
 
 
 def write_sets(results: Path, sets: Sets) -> str:
@@ -159,13 +157,7 @@ def summary(record: Record, folder: Path) -> dict[str, Any]:
         "origin": record["data"]["origin"],
         "saw": methods.seen_beyond_training(method),
         "label": methods.label(method),
-        **dict(
-            zip(
-                TUNED_SCORES,
-                (tuned["val"], tuned["test_average"], tuned["test_worst"]),
-                strict=True,
-            )
-        ),
+        **{name: tuned[name.removesuffix("_tuned")] for name in TUNED_SCORES},
         "loss": method.objective,
         "test_rows": test.get("rows"),
         "constant": bool(test.get("constant")),

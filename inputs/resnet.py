@@ -31,24 +31,20 @@ class FrozenResNet(nn.Module):
         # weights, read once for all.
         few = images.split(max(1, EARLY_BYTES // (images[0, 0].numel() * self.dtype.itemsize)))
         x = torch.cat([self._early(part) for part in few])
-        return self._blocks([*self.network.layer3[1:], *self.network.layer4], x).mean(
-            (2, 3), dtype=torch.float32
-        )
+        x = self._blocks([*self.network.layer3[1:], *self.network.layer4], x)
+        return x.mean((2, 3), dtype=torch.float32)
 
     def _early(self, images: Tensor) -> Tensor:
         net, x = self.network, images.to(self.dtype).contiguous(memory_format=torch.channels_last)
-        return self._blocks(
-            [*net.layer1, *net.layer2, *net.layer3[:1]],
-            _max_pool(self._convolve(net.conv1, net.bn1, x)),
-        )
+        x = _max_pool(self._convolve(net.conv1, net.bn1, x))
+        return self._blocks([*net.layer1, *net.layer2, *net.layer3[:1]], x)
 
     def _blocks(self, blocks: list[Any], x: Tensor) -> Tensor:
         for block in blocks:
-            shortcut = (
-                self._convolve(block.downsample[0], block.downsample[1], x, activation="none")
-                if block.downsample
-                else x
-            )
+            shortcut = x
+            if block.downsample:
+                conv, norm = block.downsample
+                shortcut = self._convolve(conv, norm, x, activation="none")
             x = self._convolve(block.conv2, block.bn2, self._convolve(block.conv1, block.bn1, x))
             x = self._convolve(block.conv3, block.bn3, x, onto=shortcut)
         return x
@@ -65,11 +61,8 @@ class FrozenResNet(nn.Module):
 
 def _fused(weight: Tensor, bias: Tensor, like: Tensor, padding: Any, stride: Any) -> Layer:
     kernels, geometry = torch.ops.mkldnn, (padding, stride, (1, 1), 1)
-    layer = (
-        kernels._reorder_convolution_weight(weight.to(like), *geometry, list(like.shape)),
-        bias.to(like),
-        *geometry,
-    )
+    packed = kernels._reorder_convolution_weight(weight.to(like), *geometry, list(like.shape))
+    layer = packed, bias.to(like), *geometry
 
     def convolve(x: Tensor, activation: str = "relu", onto: Tensor | None = None) -> Tensor:
         if onto is None:

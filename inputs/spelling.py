@@ -41,8 +41,7 @@ def interpret(
     """The named columns, with numbers as floats and dates in ISO, and the style of each.
 
     A style is a decimal mark or an order of day and month. A column's own cells settle it, or else
-    a
-    flag, or the file's other columns, or the style `remembered` from training. A column with
+    a flag, or the file's other columns, or the style `remembered` from training. A column with
     stray cells stays text.
     """
     categorical, remembered = set(categorical), remembered or {}

@@ -168,12 +168,8 @@ class Images:
     ) -> None:
         self.streamed = isinstance(pixels, ImageFiles | np.memmap)
         self.pixels = pixels if self.streamed else torch.as_tensor(pixels).to(device)
-        self.shape, self.device, self.rows_device = (
-            pixels.shape[1:],
-            device,
-            CPU if self.streamed else device,
-        )
-        self.thumbnails = thumbnails
+        self.shape, self.device, self.thumbnails = pixels.shape[1:], device, thumbnails
+        self.rows_device = CPU if self.streamed else device
         # Expanded to an image's size, because broadcasting over three channels is slow.
         self.mean, self.std = (
             None
@@ -198,16 +194,11 @@ class Images:
 
     def sketch(self, rows: Array) -> Tensor:
         source = self.thumbnails or self
-        chunks = (
-            source.take(chunk[None])[0]
-            for chunk in torch.as_tensor(rows).to(source.rows_device).split(64)
-        )
-        return torch.cat(
-            [
-                F.adaptive_avg_pool2d(x.movedim(3, 1), min(16, x.shape[1])).flatten(1).cpu()
-                for x in chunks
-            ]
-        )
+        side, shrunk = min(16, source.shape[0]), []
+        for chunk in torch.as_tensor(rows).to(source.rows_device).split(64):
+            images = source.take(chunk[None])[0].movedim(3, 1)
+            shrunk.append(F.adaptive_avg_pool2d(images, side).flatten(1).cpu())
+        return torch.cat(shrunk)
 
 
 def augment(images: Tensor, kind: str, draws: Tensor) -> Tensor:
@@ -217,19 +208,15 @@ def augment(images: Tensor, kind: str, draws: Tensor) -> Tensor:
     """
     height, width, channels = images.shape[-3:]
     first, second, third = draws[..., None, None].unbind(2)
-    y, x = (
-        torch.arange(height, device=images.device)[:, None],
-        torch.arange(width, device=images.device),
-    )
+    y = torch.arange(height, device=images.device)[:, None]
+    x = torch.arange(width, device=images.device)
     if kind == "shift":
         reach = max(1, height // 14)
         y = (y + (first * (2 * reach + 1)).long() - reach).clamp(0, height - 1)
         x = (x + (second * (2 * reach + 1)).long() - reach).clamp(0, width - 1)
     else:
-        y, x = (
-            torch.where(first < 0.5, y, height - 1 - y),
-            torch.where(second < 0.5, x, width - 1 - x),
-        )
+        y = torch.where(first < 0.5, y, height - 1 - y)
+        x = torch.where(second < 0.5, x, width - 1 - x)
         if height == width:
             y, x = torch.where(third < 0.5, y, x), torch.where(third < 0.5, x, y)
     source = (y * width + x).flatten(2)[..., None].expand(-1, -1, -1, channels)
@@ -246,22 +233,17 @@ class Tokens:
     def take(self, rows: Tensor) -> Ragged:
         chosen = rows.flatten().numpy()
         lengths = self.texts.lengths[chosen]
-        positions = np.repeat(self.first[chosen] - starts(lengths), lengths) + np.arange(
-            lengths.sum()
-        )
-        return Ragged(self.texts.ids[positions], lengths)
+        moves = np.repeat(self.first[chosen] - starts(lengths), lengths)
+        return Ragged(self.texts.ids[moves + np.arange(len(moves))], lengths)
 
     def span(self, start: int, stop: int) -> Ragged:
-        lengths = self.texts.lengths[start:stop]
-        return Ragged(
-            self.texts.ids[self.first[start] : self.first[start] + lengths.sum()], lengths
-        )
+        first, lengths = self.first[start], self.texts.lengths[start:stop]
+        return Ragged(self.texts.ids[first : first + lengths.sum()], lengths)
 
     def sketch(self, rows: Array) -> Tensor:
         ids, lengths = self.take(torch.as_tensor(rows))
-        counts = np.bincount(
-            np.repeat(np.arange(len(rows)), lengths) * 512 + ids % 512, minlength=512 * len(rows)
-        )
+        text = np.repeat(np.arange(len(rows)), lengths)
+        counts = np.bincount(text * 512 + ids % 512, minlength=512 * len(rows))
         return F.normalize(torch.from_numpy(counts).float().view(-1, 512))
 
 

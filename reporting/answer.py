@@ -31,12 +31,7 @@ def verdict(question: Question) -> list[str]:
     choice = question.recommended
     if not choice:
         return ["No recommendation.", "Every run diverged or saw test data."]
-    target, score = wording.target(question.first.scoring), 100 * question.score(choice)
-    if len(question.folds) > 1:
-        target = (
-            f"{wording.target(question.first.scoring).removeprefix('worst-domain ')} on a "
-            f"held-out domain"
-        )
+    target, score = question.target, 100 * question.score(choice)
     lines = [f"Recommended: {name_of(question, choice)}."]
     if choice == ERM or ERM not in question.candidates:
         lines.append(f"Its test {target} is {score:.1f}%.")
@@ -82,12 +77,10 @@ def _threshold_part(question: Question, choice: Candidate) -> list[str]:
         return []
     if choice == THRESHOLD or choice.label == "threshold":
         return ["The model is ERM's own: all of that comes from moving its decision threshold."]
-    alone, beyond = (
-        question.gain(THRESHOLD),
-        question.gain(Candidate(choice.label, True), THRESHOLD),
-    )
+    alone = question.gain(THRESHOLD)
+    beyond = question.gain(Candidate(choice.label, True), THRESHOLD)
     reading = {
-        "helps": "so it learns a better model, and does not just move the threshold",
+        "helps": "so it learns a better model",
         "hurts": "so the model that it learns is worse",
         "inconclusive": "so the test rows do not show that it learns a better model",
     }[beyond.verdict]
@@ -121,8 +114,7 @@ def attribution_sentence(question: Question) -> str:
         )
     sentence = (
         f"{name_of(question, Candidate(row['label']))}, the best mixing on validation data, "
-        f"changes "
-        f"test {wording.target(question.first.scoring)} by {row['total']} points: resampling "
+        f"changes test {question.target} by {row['total']} points: resampling "
         f"accounts for {row['resampling']} and mixing for {row['mixing']}."
     )
     if has_thresholds(question):
@@ -137,24 +129,19 @@ def attribution_sentence(question: Question) -> str:
 
 def by_group(question: Question) -> pd.DataFrame:
     """ERM's and the recommended method's test score in each group or domain, ERM's worst first."""
-    shown = [
-        one for one in dict.fromkeys([ERM, question.recommended]) if one in question.candidates
-    ]
+    wanted = dict.fromkeys([ERM, question.recommended])
+    shown = [one for one in wanted if one and one in question.candidates]
     frames = []
     for fold in question.folds:
         layout, scoring = fold.data["scored"]["test"], fold.scoring
         key = "per_group" if scoring.worst == "group" else "per_domain"
         heading = scoring.worst_name.split()[-1]
-        frame = pd.DataFrame(
-            names_and_sizes(layout, fold.data["classes"], scoring), columns=[heading, "test rows"]
-        )
+        sets = names_and_sizes(layout, fold.data["classes"], scoring)
+        frame = pd.DataFrame(sets, columns=[heading, "test rows"])
         for one in shown:
             kind = "tuned" if one.tuned else "chosen"
-            scores = [
-                run[kind]["test"][key]
-                for run in fold.of(one.label)
-                if (run[kind] or {}).get("test")
-            ]
+            scored = [run[kind] for run in fold.of(one.label) if (run[kind] or {}).get("test")]
+            scores = [at["test"][key] for at in scored]
             frame[name_of(question, one)] = 100 * np.array(scores, float).mean(axis=0)
         frames.append(frame.drop(index=layout.get("too_small", [])))
     frame = pd.concat(frames)
@@ -187,9 +174,8 @@ def recommended_run(comparison: Comparison, choice: Candidate) -> dict[str, Any]
     """
     runs = comparison.runs[choice.label].reset_index()
     saved = [results.weights_file(comparison.root, Path(run).stem).exists() for run in runs.run]
-    ranked = runs.assign(saved=saved).sort_values(
-        ["saved", "val_tuned" if choice.tuned else "val"], ascending=False
-    )
+    score = "val_tuned" if choice.tuned else "val"
+    ranked = runs.assign(saved=saved).sort_values(["saved", score], ascending=False)
     row = ranked.iloc[0].to_dict()
     if choice.tuned:
         record = comparison.records[Path(row["run"]).stem]

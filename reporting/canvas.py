@@ -81,9 +81,8 @@ def panels(
     columns, labels = min(count, columns), [short(label) for label in row_labels]
     rows, left = -(-count // columns), inches(labels) + 0.2 if labels else 0.7
     title, entry = short(title, 130), inches(str(handle.get_label()) for handle in legend) + 0.55
-    width = max(
-        left + columns * (size[0] + gap) - gap + right, inches([title], FONT + 2) + 0.3, entry + 0.2
-    )
+    of_panels = left + columns * (size[0] + gap) - gap + right
+    width = max(of_panels, inches([title], FONT + 2) + 0.3, entry + 0.2)
     per_line = max(1, int((width - 0.2) / entry))
     title_height = 0.25 if title else 0.0
     top = title_height + (0.35 if title else 0.2) + 0.19 * -(-len(legend) // per_line)
@@ -91,31 +90,19 @@ def panels(
     figure, step = Figure((width, height)), (width - left - right + gap) / columns
     figure.text(0.1 / width, 1 - 0.1 / height, title, size=FONT + 2, va="top")
     if legend:
-        figure.legend(
-            handles=legend,
-            loc="upper left",
-            ncols=per_line,
-            bbox_to_anchor=(0, 1 - title_height / height),
-        )
+        corner = 0, 1 - title_height / height
+        figure.legend(handles=legend, loc="upper left", ncols=per_line, bbox_to_anchor=corner)
     axes = []
     for row, column in (divmod(position, columns) for position in range(count)):
-        corner = (
-            (left + column * step) / width,
-            1 - (top + row * (size[1] + 0.6) + size[1]) / height,
-        )
-        axes.append(axis := figure.add_axes((*corner, (step - gap) / width, size[1] / height)))
+        x = (left + column * step) / width
+        y = 1 - (top + row * (size[1] + 0.6) + size[1]) / height
+        axes.append(axis := figure.add_axes((x, y, (step - gap) / width, size[1] / height)))
         axis.locator_params(nbins=4)
         if labels:
             axis.set(ylim=(len(labels) - 0.5, -0.5), yticks=[])
+    beside: dict[str, Any] = {"transform": axes[0].get_yaxis_transform(), "ha": "right"}
     for row, label in enumerate(labels):  # plain texts draw several times faster than ticks
-        axes[0].text(
-            -0.06 / (step - gap),
-            row,
-            label,
-            transform=axes[0].get_yaxis_transform(),
-            ha="right",
-            va="center",
-        )
+        axes[0].text(-0.06 / (step - gap), row, label, va="center", **beside)
     return figure, axes
 
 
@@ -134,17 +121,12 @@ def bars(
     axis: Any, rows: Any, lengths: Any, colours: Any, low: Any, high: Any, thickness: float = 0.75
 ) -> None:
     """Horizontal bars with whiskers, as two collections."""
-    axis.hlines(
-        rows, 0, np.nan_to_num(lengths), colors=colours, linewidth=thickness * ROW * 72
-    ).sticky_edges.x.append(0)
+    rows, low, high = map(np.asarray, (rows, low, high))
+    points = thickness * ROW * 72
+    drawn = axis.hlines(rows, 0, np.nan_to_num(lengths), colors=colours, linewidth=points)
+    drawn.sticky_edges.x.append(0)
     known = ~np.isnan(low)
-    axis.hlines(
-        np.asarray(rows)[known],
-        np.asarray(low)[known],
-        np.asarray(high)[known],
-        colors="#333333",
-        linewidth=0.9,
-    )
+    axis.hlines(rows[known], low[known], high[known], colors="#333333", linewidth=0.9)
 
 
 def needs_other_fonts(text: str) -> bool:
@@ -159,11 +141,10 @@ def save(figure: Figure, path: Path) -> None:
         "pdf": {},
         "svg": {},
     }
+    needs_svg = any(needs_other_fonts(one.get_text()) for one in figure.findobj(Text))
     for suffix, options in formats.items():
         file = path.with_name(f"{path.name}.{suffix}")
-        if suffix == "svg" and not any(
-            needs_other_fonts(one.get_text()) for one in figure.findobj(Text)
-        ):
+        if suffix == "svg" and not needs_svg:
             file.unlink(missing_ok=True)
             continue
         with warnings.catch_warnings(action="ignore", category=UserWarning):

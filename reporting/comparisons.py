@@ -27,22 +27,6 @@ TUNED_EFFECTS = tuple(f"{effect}_tuned" for effect in EFFECTS)
 NUMBERS = [*SCORES, *TUNED_SCORES, "invariance"]
 
 
-def family(method: Method) -> str:
-    if method.resample == "test":
-        return "oracle"
-    if method.name in ("erm", "resampling") or method.name == "mixup" and not method.resample:
-        return "baselines"
-    if not (method.selective or method.name in ("lisa", "mixup")):
-        return "other methods"
-    return (
-        "combinations"
-        if method.resample
-        else "selective mixup"
-        if method.mix
-        else "selective sampling"
-    )
-
-
 FAMILIES = (
     "baselines",
     "selective sampling",
@@ -51,6 +35,18 @@ FAMILIES = (
     "other methods",
     "oracle",
 )
+
+
+def family(method: Method) -> str:
+    if method.resample == "test":
+        return "oracle"
+    if method.name in ("erm", "resampling") or (method.name == "mixup" and not method.resample):
+        return "baselines"
+    if not (method.selective or method.name in ("lisa", "mixup")):
+        return "other methods"
+    if method.resample:
+        return "combinations"
+    return "selective mixup" if method.mix else "selective sampling"
 
 
 class Comparison:
@@ -73,12 +69,8 @@ class Comparison:
 
     @property
     def folder(self) -> Path:
-        words = (
-            files.slug(self.shared["dataset"]),
-            self.shared["model"],
-            files.digest(self.shared)[:6],
-        )
-        return self.root / "report" / "-".join(words)
+        dataset, model = files.slug(self.shared["dataset"]), self.shared["model"]
+        return self.root / "report" / f"{dataset}-{model}-{files.digest(self.shared)[:6]}"
 
     @property
     def metric_name(self) -> str:
@@ -97,15 +89,14 @@ class Comparison:
         self, name: str, resample: str | None = None, criterion: str | None = None
     ) -> str | None:
         """The label of a method; of several variants, the best on validation data."""
-        matches = (
+        matches = [
             label
             for label, method in self.methods.items()
             if (method.name, method.resample) == (name, resample)
             and method.objective in ("cross_entropy", name)
-        )
-        return self.best(
-            [label for label in matches if criterion in (None, self.methods[label].criterion)]
-        )
+            and criterion in (None, method.criterion)
+        ]
+        return self.best(matches)
 
     def by_seed(self, label: str | None) -> pd.Series:
         return self.runs[label][self.target] if label in self.runs else pd.Series(dtype=float)
@@ -127,17 +118,14 @@ class Comparison:
         runs = pd.concat(self.runs.values()).dropna(subset="val")
         records = [self.records[Path(name).stem] for name in runs.run]
         selecting = "worst" if self.scoring.select == "worst" else "rows"
+        scored = {"val": ("val", selecting), "test": (self.target, self.scoring.target)}
         samples = {}
-        for split, column, score in (
-            ("val", "val", selecting),
-            ("test", self.target, self.scoring.target),
-        ):
+        for split, (column, score) in scored.items():
             measured = runs[[column, f"{column}_tuned"]].to_numpy().T[..., None]
             moved = np.zeros_like(measured)
             if self.sets and records:
-                moved = np.dstack(
-                    [moved, self._deviations(records, split, score).reshape(2, len(runs), -1)]
-                )
+                resampled = self._deviations(records, split, score).reshape(2, len(runs), -1)
+                moved = np.dstack([moved, resampled])
             for tuned, label in itertools.product((False, True), self.methods):
                 own = (runs.label == label).to_numpy()
                 values = measured[int(tuned), own] + moved[int(tuned), own]
@@ -169,22 +157,16 @@ class Comparison:
 
     def forecasts(self) -> list[dict[str, Any]]:
         """What the preview expected of each method, and what training showed."""
-        expected = {
-            label: self.of(label)[0]["forecast"]
-            for label, method in self.methods.items()
-            if method.resample != "test"
-        }
-        gains = {
-            label: self.gain(label)
-            for label, verdict in expected.items()
-            if verdict in ("helps", "hurts")
-        }
-        return [
-            {"method": label, "mixed": bool(self.methods[label].mix), "preview": expected[label]}
-            | {"training": effect.verdict, "gain": effect.mean}
-            for label, effect in gains.items()
-            if not np.isnan(effect.low)
-        ]
+        rows = []
+        for label, method in self.methods.items():
+            expected = self.of(label)[0]["forecast"]
+            if expected not in ("helps", "hurts") or method.resample == "test":
+                continue
+            effect = self.gain(label)
+            if not np.isnan(effect.low):
+                about = {"method": label, "mixed": bool(method.mix), "preview": expected}
+                rows.append(about | {"training": effect.verdict, "gain": effect.mean})
+        return rows
 
     def problems(self) -> list[str]:
         """Missing runs, diverged runs and constant predictors, by name."""
@@ -196,9 +178,8 @@ class Comparison:
                 ("predicts one class for every test row", set(runs.seed[runs.constant])),
             ):
                 if found:
-                    lines.append(
-                        f"{label} (lr {lr:g}) {what}: seed {', '.join(map(str, sorted(found)))}"
-                    )
+                    listed = ", ".join(map(str, sorted(found)))
+                    lines.append(f"{label} (lr {lr:g}) {what}: seed {listed}")
         return lines
 
     def of(self, label: str) -> list[Record]:
@@ -216,33 +197,28 @@ class Comparison:
     @cached_property
     def per_domain(self) -> dict[str, pd.DataFrame]:
         """Methods by test domains: the score, the class divergence and the input distance."""
-        layout, classes = (
-            self.data["scored"]["test"],
-            np.array(self.data["groups"]["train"]["class"]),
-        )
+        layout = self.data["scored"]["test"]
+        classes = np.array(self.data["groups"]["train"]["class"])
         counts = np.zeros((len(layout["domains"]), len(self.data["classes"])))
         counts[layout["domain"], layout["class"]] = layout["sizes"]
         counts = counts[:, : classes.max() + 1]
         targets = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         tables: dict[str, dict[str, Any]] = {"score": {}, "divergence": {}, "distance": {}}
         for label in self.methods:
-            if scores := [
-                run["chosen"]["test"]["per_domain"]
-                for run in self.of(label)
-                if (run["chosen"] or {}).get("test")
-            ]:
-                tables["score"][label] = np.array(scores, float).mean(axis=0)
-                tables["divergence"][label] = divergence(
-                    targets, np.bincount(classes, self.sampled[label])
-                )
-                tables["distance"][label] = self.of(label)[0]["input_distance"] or []
-        return {
-            name: pd.DataFrame(
-                {label: pd.Series(row, dtype=float) for label, row in rows.items()},
-                range(len(targets)),
-            ).T
-            for name, rows in tables.items()
-        }
+            runs = self.of(label)
+            tests = [run["chosen"]["test"] for run in runs if (run["chosen"] or {}).get("test")]
+            if tests:
+                scores = np.array([one["per_domain"] for one in tests], float)
+                sampled_classes = np.bincount(classes, self.sampled[label])
+                tables["score"][label] = scores.mean(axis=0)
+                tables["divergence"][label] = divergence(targets, sampled_classes)
+                tables["distance"][label] = runs[0]["input_distance"] or []
+
+        def by_method(rows: dict[str, Any]) -> pd.DataFrame:
+            columns = {label: pd.Series(row, dtype=float) for label, row in rows.items()}
+            return pd.DataFrame(columns, range(len(targets))).T
+
+        return {name: by_method(rows) for name, rows in tables.items()}
 
     def curve(self, label: str) -> pd.DataFrame:
         """Mean scores at each evaluation."""
@@ -264,9 +240,9 @@ def attribute(
         method = plain[str(mixed or sampled)]
         labels = _baseline(method, plain), sampled, mixed
         trained = [sample(str(label), False).index for label in labels]
-        seeds = functools.reduce(
-            pd.Index.intersection, filter(len, trained), trained[-1].union(trained[1])
-        )
+        seeds = trained[1].union(trained[2])
+        for present in filter(len, trained):
+            seeds = seeds.intersection(present)
         effects: dict[str, Effect] = {}
         for names, tuned in (EFFECTS, False), (TUNED_EFFECTS, True):
             erm, apart, together = (sample(str(label), tuned).reindex(seeds) for label in labels)
@@ -311,36 +287,30 @@ def _place(value: Any, order: list[Any]) -> int:
 
 
 def _table_order(method: Method) -> tuple[Any, ...]:
-    criteria, resampling = [*CRITERIA, None], [None, *RESAMPLING]
-    order = (
+    return (
         FAMILIES.index(family(method)),
         _place(method.name, list(METHODS)),
-        resampling.index(method.resample),
+        _place(method.resample, [None, *RESAMPLING]),
+        _place(method.criterion, [*CRITERIA, None]),
+        methods.label(method),
     )
-    return *order, _place(method.criterion, criteria), methods.label(method)
 
 
 def _best_lr(runs: pd.DataFrame) -> pd.DataFrame:
-    """One method's runs, by seed, at the rate with the best validation score on the seeds that all
-    rates share.
-    """
+    """One method's runs, by seed, at the rate with the best validation score."""
     if runs.lr.nunique() > 1:
         scores = runs.fillna({"val": 0}).pivot(index="seed", columns="lr", values="val")
-        runs = runs[
-            runs.lr == (scores.dropna() if len(scores.dropna()) else scores).mean().idxmax()
-        ]
+        on_shared_seeds = scores.dropna()
+        means = (scores if on_shared_seeds.empty else on_shared_seeds).mean()
+        runs = runs[runs.lr == means.idxmax()]
     return runs.set_index("seed").sort_index()
 
 
 def share_tables(data: dict[str, Any], sampled: dict[str, Array]) -> dict[str, pd.DataFrame]:
-    """Shares of each training group and class: in the splits of `data`, then in what each method
-    samples.
-    """
+    """Shares of each training group and class: in each split, then as each method samples."""
     train = data["groups"]["train"]
-    cells, classes = (
-        list(zip(train["class"], train["domain"], strict=True)),
-        max(train["class"]) + 1,
-    )
+    cells = list(zip(train["class"], train["domain"], strict=True))
+    classes = max(train["class"]) + 1
     by_group, by_class = {}, {}
     for split, groups in data["groups"].items():
         shares = np.array(groups["rows"]) / sum(groups["rows"])

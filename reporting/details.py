@@ -33,11 +33,8 @@ def section(comparison: Comparison) -> Section:
     if "folds" not in comparison.shared:
         for name, shares in share_tables(comparison.data, comparison.sampled).items():
             if shares.shape[1] <= MOST_SHARE_COLUMNS:  # the report shows them as a figure
-                table(
-                    (100 * shares).round(2).reset_index(names=f"% of {name} in"),
-                    folder / f"sampled_{name}",
-                    names,
-                )
+                by_method = (100 * shares).round(2).reset_index(names=f"% of {name} in")
+                table(by_method, folder / f"sampled_{name}", names)
             else:
                 by_cell = (100 * shares).round(4).T.reset_index(names=name)
                 files.write(folder / f"sampled_{name}.csv", csv_text(by_cell))
@@ -62,9 +59,8 @@ def _scores(comparison: Comparison) -> pd.DataFrame:
             row["test mean over rows"] = mean_and_spread(runs.test_rows)
         row["gain over ERM"] = "" if label == "erm" else str(comparison.gain(label))
         row["published"] = papers.get(label, "")
-        row["no partner"] = (
-            f"{100 * runs.unpaired.max():.3g}%" if runs.unpaired.fillna(0).any() else ""
-        )
+        unpaired = runs.unpaired.fillna(0).max()
+        row["no partner"] = f"{100 * unpaired:.3g}%" if unpaired else ""
         rows.append(row)
     frame = pd.DataFrame(rows)
     return frame.loc[:, (frame != "").any()]
@@ -81,9 +77,8 @@ def _facts(comparison: Comparison) -> list[str]:
         how = "the mean over rows" if kind == "rows" else "groups weighted as in training"
         lines[-1] += f" id: {how}, on the {split} split."
 
-    sizes = sorted(
-        names_and_sizes(data["scored"]["test"], data["classes"], scoring), key=lambda one: one[1]
-    )
+    sizes = names_and_sizes(data["scored"]["test"], data["classes"], scoring)
+    sizes.sort(key=lambda one: one[1])
     listed = few((f"{name} ({size:,})" for name, size in sizes), 24)
     lines += [f"Test rows, smallest set first: {listed}", *too_small(comparison, data["scored"])]
     if unseen := data["classes"][max(data["groups"]["train"]["class"]) + 1 :]:

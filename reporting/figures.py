@@ -18,11 +18,11 @@ from reporting.canvas import COLOURS, ROW, bars, family_keys, key, panels, short
 from reporting.comparisons import EFFECTS, TUNED_EFFECTS, Comparison, family, fit_line, share_tables
 from reporting.recommendation import ERM, Candidate, Question
 
-MOST_PANELS, MOST_NAMED_COLUMNS = 48, 24
+MOST_PANELS, MOST_NAMED_COLUMNS, MOST_NUMBERED_COLUMNS = 48, 24, 10
 
 
 def families(comparison: Comparison) -> pd.Series:
-    return pd.Series({label: family(row) for label, row in comparison.methods.items()})
+    return pd.Series({label: family(method) for label, method in comparison.methods.items()})
 
 
 def notable(question: Question) -> dict[str, Line2D]:
@@ -75,24 +75,15 @@ def answer(question: Question) -> Figure | None:
         legend.append(key(references[0][0], "black", "", ":"))
     names = [name_of(question, one) for one in steps]
     figure, (axis,) = panels("", 1, (4.6, 1.5 * ROW * len(steps) + 0.1), names, legend, right=0.9)
-    bars(
-        axis,
-        np.arange(len(steps)),
-        scores,
-        colours,
-        scores - margins,
-        scores + margins,
-        thickness=1.1,
-    )
+    bars(axis, range(len(steps)), scores, colours, scores - margins, scores + margins, 1.1)
     if references[0]:
         level = np.mean([one[1] for one in references if one])
         axis.axvline(level, color="black", linestyle=":", linewidth=1.2, clip_on=False, zorder=3)
-    for place, (score, margin, gain) in enumerate(
-        zip(scores, np.nan_to_num(margins), gains, strict=True)
-    ):
-        text = f"{score:.1f}" + (f" ({100 * gain.mean:+.1f})" if place else "")
-        axis.text(min(score + margin, 100) + 1, place, text, va="center")
-    axis.set(xlim=(0, 100), xlabel=f"test {wording.target(scoring)} (%)")
+    ends = np.minimum(scores + np.nan_to_num(margins), 100)
+    for place, gain in enumerate(gains):
+        text = f"{scores[place]:.1f}" + (f" ({100 * gain.mean:+.1f})" if place else "")
+        axis.text(ends[place] + 1, place, text, va="center")
+    axis.set(xlim=(0, 100), xlabel=f"test {question.target} (%)")
     return figure
 
 
@@ -119,14 +110,10 @@ def attribution(question: Question) -> Figure | None:
             mean, low, high, _ = 100 * np.array([row[effect] for row in rows]).T
             bars(axis, np.arange(len(rows)) + offset, mean, colour, low, high, thickness=0.72)
         axis.axvline(0, color="black", linewidth=0.6)
-        axis.set(
-            title=heading,
-            xlabel=f"points of {wording.target(question.first.scoring)}, with 95% intervals",
-        )
+        axis.set(title=heading, xlabel=f"points of {question.target}, with 95% intervals")
     if has_thresholds(question):
-        axes[0].axvline(
-            100 * question.gain(THRESHOLD).mean, color="#d55e00", linestyle="--", linewidth=1
-        )
+        alone = 100 * question.gain(THRESHOLD).mean
+        axes[0].axvline(alone, color="#d55e00", linestyle="--", linewidth=1)
     limits = np.array([axis.get_xlim() for axis in axes])
     for axis in axes:
         axis.set_xlim(limits.min(), limits.max())
@@ -146,23 +133,16 @@ def _bar_panels(
     if reference and scale > 1:
         legend.append(key(reference[0], "black", "", ":"))
     size = (2.3, ROW * len(kinds) + 0.1)
-    figure, axes = panels(
-        f"{comparison.title}: {title}",
-        len(columns),
-        size,
-        list(kinds.index),
-        legend,
-        gap=0.25,
-    )
+    title = f"{comparison.title}: {title}"
+    figure, axes = panels(title, len(columns), size, list(kinds.index), legend, gap=0.25)
+    digits = ".1f" if scale > 1 else ".3g"
     for axis, (name, heading) in zip(axes, columns.items(), strict=True):
         mean, spread = scale * comparison.means[name], scale * comparison.spreads[name]
         bars(axis, np.arange(len(kinds)), mean, kinds.map(COLOURS), mean - spread, mean + spread)
         ends = (mean + spread.fillna(0)).fillna(0)
         limit = ends.max() * 1.22 or 1
         for row, (value, end) in enumerate(zip(mean, ends, strict=True)):
-            text = (
-                "diverged" if np.isnan(value) else f"{value:.1f}" if scale > 1 else f"{value:.3g}"
-            )
+            text = "diverged" if np.isnan(value) else format(value, digits)
             axis.text(end + 0.015 * limit, row, text, va="center", size=7)
         axis.set(title=heading, xlabel=unit, xlim=(0, limit))
         if name.startswith("test_") and (reference := _reference(comparison, name[5:])):
@@ -179,24 +159,13 @@ def scores(question: Question) -> Figure | None:
         "test_average": f"OOD: {short(scoring.average_name, 26)}",
         "test_worst": f"OOD: {scoring.worst_name}",
     }
-    return _bar_panels(
-        comparison,
-        "mean and standard deviation over seeds",
-        columns,
-        100,
-        f"{comparison.metric_name} (%)",
-    )
+    title = "mean and standard deviation over seeds"
+    return _bar_panels(comparison, title, columns, 100, f"{comparison.metric_name} (%)")
 
 
 def invariance(question: Question) -> Figure | None:
-    comparison = question.first
-    return _bar_panels(
-        comparison,
-        "invariance",
-        {"invariance": "smaller is more invariant"},
-        1,
-        "KL per dimension (nats)",
-    )
+    columns = {"invariance": "smaller is more invariant"}
+    return _bar_panels(question.first, "invariance", columns, 1, "KL per dimension (nats)")
 
 
 def share_map(title: str, tables: dict[str, pd.DataFrame]) -> Figure:
@@ -210,13 +179,10 @@ def share_map(title: str, tables: dict[str, pd.DataFrame]) -> Figure:
         for name in table
     ]
     labels = list(tables["classes"].index)
-    size = (
-        min(3.6, max(2.0, 0.4 * max(table.shape[1] for table in tables.values()))),
-        max(1.2, ROW * len(labels)),
-    )
-    figure, axes = panels(
-        title, len(tables), size, labels, gap=0.2, bottom=0.45 + canvas.inches(named), right=1.0
-    )
+    widest = max(table.shape[1] for table in tables.values())
+    size = min(3.6, max(2.0, 0.4 * widest)), max(1.2, ROW * len(labels))
+    bottom = 0.45 + canvas.inches(named)
+    figure, axes = panels(title, len(tables), size, labels, gap=0.2, bottom=bottom, right=1.0)
     for axis, (name, table) in zip(axes, tables.items(), strict=True):
         shares, count = table.to_numpy(), table.shape[1]
         if count > MOST_NAMED_COLUMNS:
@@ -228,38 +194,33 @@ def share_map(title: str, tables: dict[str, pd.DataFrame]) -> Figure:
         image = axis.imshow(
             ratios, cmap="PuOr_r", vmin=-4, vmax=4, aspect="auto", interpolation="nearest"
         )
-        axis.set_title(name + " (%)" * (count <= 10))
-        for (row, column), share in np.ndenumerate(shares if count <= 10 else []):
+        if count > MOST_NUMBERED_COLUMNS:
+            axis.set_title(name)
+            continue
+        axis.set_title(f"{name} (%)")
+        for (row, column), share in np.ndenumerate(100 * shares):
             colour = "white" if abs(ratios[row, column]) > 2.6 else "black"
-            axis.text(
-                column, row, f"{100 * share:.1f}", ha="center", va="center", size=6.5, color=colour
-            )
-    scale = figure.colorbar(
-        image, axes[-1].inset_axes((1.05, 0, 0.12 / size[0], 1)), label="against training data"
-    )
+            axis.text(column, row, f"{share:.1f}", ha="center", va="center", size=6.5, c=colour)
+    beside = axes[-1].inset_axes((1.05, 0, 0.12 / size[0], 1))
+    scale = figure.colorbar(image, beside, label="against training data")
     scale.set_ticks([-4, -2, 0, 2, 4], labels=["1/16", "1/4", "same", "4x", "16x"])
     return figure
 
 
 def shares(question: Question) -> Figure:
     comparison = question.first
-    return share_map(
-        f"{comparison.title}: what each method sampled",
-        share_tables(comparison.data, comparison.sampled),
-    )
+    tables = share_tables(comparison.data, comparison.sampled)
+    return share_map(f"{comparison.title}: what each method sampled", tables)
+
+
+def _style(look: Line2D) -> dict[str, Any]:
+    return {"color": look.get_color(), "marker": look.get_marker()}
 
 
 def _dots(axis: Any, x: pd.Series, y: pd.Series, looks: dict[str, Line2D]) -> None:
     for label, look in looks.items():
         if label in x.index:
-            axis.plot(
-                x[label],
-                y[label],
-                look.get_marker(),
-                color=look.get_color(),
-                markersize=5,
-                alpha=0.85,
-            )
+            axis.plot(x[label], y[label], linestyle="", markersize=5, alpha=0.85, **_style(look))
 
 
 def _against(question: Question, measure: str, description: str) -> Figure | None:
@@ -270,61 +231,43 @@ def _against(question: Question, measure: str, description: str) -> Figure | Non
         return None
     title = f"{comparison.title}: by test domain"
     if len(domains) > MOST_PANELS:
-        title, domains = (
-            f"{title} (the first {MOST_PANELS} of {len(domains):,})",
-            domains[:MOST_PANELS],
-        )
+        title += f" (the first {MOST_PANELS} of {len(domains):,})"
+        domains = domains[:MOST_PANELS]
     legend = [
         *looks.values(),
         key("selective sampling on each criterion, and its fit", blue, ".", "-"),
     ]
     columns = max(4, round(len(domains) ** 0.5))
-    figure, axes = panels(
-        title,
-        len(domains),
-        (max(1.9, 6.4 / max(len(domains), 2)), 1.6),
-        legend=legend,
-        columns=columns,
-        bottom=0.6,
-    )
+    size = max(1.9, 6.4 / max(len(domains), 2)), 1.6
+    figure, axes = panels(title, len(domains), size, legend=legend, columns=columns, bottom=0.6)
     sampling = families(comparison)[x.index] == "selective sampling"
     for axis, domain in zip(axes, domains, strict=True):
         _dots(axis, x[domain], y[domain], looks)
-        axis.plot(
-            x[domain][sampling].to_numpy(),
-            y[domain][sampling].to_numpy(),
-            ".",
-            color=blue,
-            markersize=3,
-        )
+        across, up = x[domain][sampling], y[domain][sampling]
+        axis.plot(across.to_numpy(), up.to_numpy(), ".", color=blue, markersize=3)
         heading = short(comparison.data["scored"]["test"]["domains"][domain], 20)
-        if line := fit_line(x[domain][sampling], y[domain][sampling]):
+        if line := fit_line(across, up):
             slope, intercept, correlation = line
-            ends = x[domain][sampling].agg(["min", "max"]).to_numpy()
+            ends = across.agg(["min", "max"]).to_numpy()
             axis.plot(ends, slope * ends + intercept, color=blue, linewidth=1)
             heading += f"   r = {correlation:.2f}"
         axis.set_title(heading)
         axis.locator_params(nbins=3)
     width, height = figure.get_size_inches()
     figure.supxlabel(description, size=canvas.FONT, y=0.1 / height)
-    figure.supylabel(
-        f"{comparison.metric_name} (%)", size=canvas.FONT, x=0.05 / width, y=1.4 / height
-    )
+    unit = f"{comparison.metric_name} (%)"
+    figure.supylabel(unit, size=canvas.FONT, x=0.05 / width, y=1.4 / height)
     return figure
 
 
 def divergence(question: Question) -> Figure | None:
-    return _against(
-        question, "divergence", "KL(the test domain's classes || the sampled classes), in nats"
-    )
+    description = "KL(the test domain's classes || the sampled classes), in nats"
+    return _against(question, "divergence", description)
 
 
 def distance(question: Question) -> Figure | None:
-    return _against(
-        question,
-        "distance",
-        "mean distance from a test example to its nearest sampled training example",
-    )
+    description = "mean distance from a test example to its nearest sampled training example"
+    return _against(question, "distance", description)
 
 
 def drift(question: Question) -> Figure | None:
@@ -336,17 +279,13 @@ def drift(question: Question) -> Figure | None:
     cells["share"] = cells.rows / cells.groupby("domain").rows.transform("sum")
     order = sorted(set(cells.domain), key=lambda domain: natural_key(data["domains"][domain]))
     if len(data["classes"]) == 2:
-        minority = np.bincount(
-            data["groups"]["train"]["class"], data["groups"]["train"]["rows"]
-        ).argmin()
+        train = data["groups"]["train"]
+        minority = np.bincount(train["class"], train["rows"]).argmin()
         values, uniform = (100 * cells.share * (cells["class"] == minority)), 50.0
         unit = f"share of class {short(data['classes'][minority], 18)} (%)"
     else:
-        values, uniform, unit = (
-            entr(cells.share),
-            np.log(len(data["classes"])),
-            "class entropy (nats)",
-        )
+        values, uniform = entr(cells.share), np.log(len(data["classes"]))
+        unit = "class entropy (nats)"
     values = values.groupby(cells.domain).sum()[order].to_numpy()
     trained = np.isin(order, data["groups"]["train"]["domain"])
     ticks = range(0, len(order), -(-len(order) // 30))
@@ -361,13 +300,7 @@ def drift(question: Question) -> Figure | None:
         title, 1, (5.2, 2.2), legend=legend, bottom=0.25 + canvas.inches(names)
     )
     for chosen, look in zip((trained, ~trained), legend, strict=False):
-        axis.plot(
-            np.flatnonzero(chosen),
-            values[chosen],
-            look.get_marker(),
-            color=look.get_color(),
-            markersize=4,
-        )
+        axis.plot(*chosen.nonzero(), values[chosen], linestyle="", markersize=4, **_style(look))
     axis.axhline(uniform, color="black", linestyle=":", linewidth=0.8)
     axis.set_xticks(ticks, names, rotation=90)
     axis.set(ylabel=unit, xlim=(-0.5, len(order) - 0.5))
@@ -395,7 +328,7 @@ def curves(question: Question) -> Figure:
     figure, axes = panels(title, 2, (3.4, 2.6), legend=[*looks.values()])
     for label, look in looks.items():
         curve = 100 * comparison.curve(label)
-        style = {"color": look.get_color(), "marker": look.get_marker(), "markevery": [-1]}
+        style = _style(look) | {"markevery": [-1]}
         for axis, name in zip(axes, ("val", comparison.target), strict=True):
             axis.plot(curve.index, curve[name].to_numpy(), linewidth=1.2, markersize=5, **style)
     axes[0].set(xlabel="step", title="validation score (%)")
@@ -412,14 +345,7 @@ def degree_of_shift(title: str, unit: str, cells: pd.DataFrame) -> Figure:
     ]
     figure, (axis,) = panels(title, 1, (4.8, 2.8), legend=legend)
     for line, look in zip(lines, legend, strict=True):
-        axis.plot(
-            line["shift"],
-            100 * line["mean"],
-            color=look.get_color(),
-            marker=look.get_marker(),
-            markersize=4,
-            linewidth=1,
-        )
+        axis.plot(line["shift"], 100 * line["mean"], markersize=4, linewidth=1, **_style(look))
     axis.set(xlabel="degree of shift", ylabel=f"{unit}, %", xticks=cells["shift"].unique())
     return figure
 

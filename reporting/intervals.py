@@ -43,9 +43,8 @@ def deviations(sets: Sets, score: str, outcomes: Array, by_member: bool, seed: i
     """
     counts = np.vstack([np.ones(len(sets.units), np.uint8), row_counts(sets, seed)])
     needed, scores = sets.needed_for(score), []
-    for runs in np.array_split(
-        outcomes, 1 + len(outcomes) * len(needed) * len(counts) // MOST_MEANS
-    ):
+    parts = 1 + len(outcomes) * len(needed) * len(counts) // MOST_MEANS
+    for runs in np.array_split(outcomes, parts):
         means = np.empty((len(needed), len(runs), len(counts)), np.float32)
         for mean, one in zip(means, needed, strict=True):
             places = np.arange(sets.bounds[one], sets.bounds[one + 1])
@@ -76,10 +75,8 @@ def training_noise(record: Record, split: str, score: str) -> Array:
 @functools.cache
 def _seed_counts(seeds: int) -> Array:
     """(seeds, resamplings): each seed's weight in each resampling."""
-    return (
-        np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLINGS).T
-        / seeds
-    )
+    counts = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLINGS)
+    return counts.T / seeds
 
 
 class Effect(NamedTuple):

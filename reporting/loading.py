@@ -69,9 +69,8 @@ def _of_datasets(records: list[Record], names: Sequence[str]) -> list[Record]:
     """By the name in the results, or by the file that train.py was given."""
 
     def is_called(record: Record, name: str) -> bool:
-        return name == record["comparison"]["dataset"] or Path(name) == Path(
-            record["data"]["source"]
-        )
+        same_file = Path(name) == Path(record["data"]["source"])
+        return same_file or name == record["comparison"]["dataset"]
 
     for name in names:
         if not any(is_called(record, name) for record in records):
@@ -83,10 +82,9 @@ def _of_datasets(records: list[Record], names: Sequence[str]) -> list[Record]:
 def _of_methods(records: list[Record], wanted: MethodGrid) -> list[Record]:
     """ERM always stays, as every gain is measured from it."""
     in_study = {(one.name, one.resample, one.criterion) for one in METHOD_SETS["study"]}
-    names = {
-        *wanted.method,
-        *(one.name for one in METHOD_SETS["baselines"] if "baselines" in wanted.method),
-    }
+    names = set(wanted.method)
+    if "baselines" in names:
+        names |= {one.name for one in METHOD_SETS["baselines"]}
     allowed = {
         "criterion": [*wanted.criterion, *(STUDY_CRITERIA if "all" in wanted.criterion else [])],
         "resample": [None if by == "none" else by for by in wanted.resample],
@@ -96,9 +94,7 @@ def _of_methods(records: list[Record], wanted: MethodGrid) -> list[Record]:
 
     def fits(method: Method, field: str) -> bool:
         value = getattr(method, field)
-        applies = (
-            method.selective if field == "criterion" else value is not None or field == "resample"
-        )
+        applies = {"criterion": method.selective, "resample": True}.get(field, value is not None)
         return not (allowed[field] and applies) or value in allowed[field]
 
     def is_wanted(method: Method) -> bool:
@@ -106,14 +102,10 @@ def _of_methods(records: list[Record], wanted: MethodGrid) -> list[Record]:
         named = "all" in names or method.name in names or studied
         return named and all(fits(method, field) for field in allowed)
 
-    kept = [is_wanted(pick(Method, record["method"])) for record in records]
-    if not any(kept):
+    kept = {one["run"] for one in records if is_wanted(pick(Method, one["method"]))}
+    if not kept:
         raise Refusal(f"no finished run matches --method {few(wanted.method)} and its flags")
-    return [
-        one
-        for one, keep in zip(records, kept, strict=True)
-        if keep or one["method"]["name"] == "erm"
-    ]
+    return [one for one in records if one["run"] in kept or one["method"]["name"] == "erm"]
 
 
 def _by_current_code(

@@ -33,30 +33,22 @@ def _no_formula(value: object) -> object:
 
     Numbers such as -1 are safe.
     """
-    risky = (
-        isinstance(value, str)
-        and re.match(r"[=+\-@\t\r]", value)
-        and not re.fullmatch(r"[-+]?[\d.]*( ± [\d.]+)?", value)
-    )
-    return f"'{value}" if risky else value
+    if not isinstance(value, str) or re.fullmatch(r"[-+]?[\d.]*( ± [\d.]+)?", value):
+        return value
+    return f"'{value}" if re.match(r"[=+\-@\t\r]", value) else value
 
 
 def csv_text(frame: pd.DataFrame, header: bool = True) -> str:
     """Through Arrow, which writes millions of probabilities ten times faster than pandas."""
     frame = frame.rename(columns=_no_formula)
     for name in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[name] = frame[name].map(
-            {value: _no_formula(value) for value in frame[name].dropna().unique()}
-        )
+        safe = {value: _no_formula(value) for value in frame[name].dropna().unique()}
+        frame[name] = frame[name].map(safe)
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     plain = not any(re.search(r'[",\r\n]', name) for name in table.column_names)
-    pyarrow.csv.write_csv(
-        table,
-        file := io.BytesIO(),
-        pyarrow.csv.WriteOptions(
-            include_header=header, quoting_header="none" if plain else "needed"
-        ),
-    )
+    quoting = "none" if plain else "needed"
+    options = pyarrow.csv.WriteOptions(include_header=header, quoting_header=quoting)
+    pyarrow.csv.write_csv(table, file := io.BytesIO(), options)
     return file.getvalue().decode()
 
 
@@ -98,12 +90,8 @@ def latex_table(frame: pd.DataFrame, best: Array | None = None) -> str:
 def _highest(frame: pd.DataFrame, columns: Sequence[str], across: bool) -> Array:
     """A mask of the best score in each of these columns, or in each row. The oracle never wins."""
     pattern = r"(?:^|/ )([\d.]+)(?: ± [\d.]+)?$"  # of "average / worst", the worst decides
-    scores = (
-        frame[list(columns)]
-        .astype(str)
-        .apply(lambda one: one.str.extract(pattern)[0])
-        .astype(float)
-    )
+    cells = frame[list(columns)].astype(str)
+    scores = cells.apply(lambda one: one.str.extract(pattern)[0]).astype(float)
     scores.loc[frame.iloc[:, 0].str.endswith("[oracle]")] = np.nan
     is_best = scores.eq(scores.max(axis=int(across)), axis=int(not across))
     return is_best.reindex(columns=frame.columns, fill_value=False).to_numpy()

@@ -52,9 +52,8 @@ def _lisa_tables(comparisons: list[Comparison], folder: Path) -> Section:
 def _shift_series(comparisons: list[Comparison], folder: Path) -> list[Section]:
     """LISA's table 7, wherever comparisons differ only in the degree of shift."""
     series: dict[str, dict[float, Comparison]] = {}
-    for one in sorted(
-        comparisons, key=lambda one: len(one.records)
-    ):  # the fullest at a degree stays
+    fullest_last = sorted(comparisons, key=lambda one: len(one.records))
+    for one in fullest_last:
         if one.shared["shift"] is not None:
             rest = {key: value for key, value in one.shared.items() if key not in VARIES_WITH_SHIFT}
             series.setdefault(f"shift-{files.digest(rest)[:6]}", {})[one.shared["shift"]] = one

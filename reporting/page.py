@@ -46,9 +46,8 @@ def write(folder: Path, title: str, sections: list[Section]) -> None:
         rest = renderer.render("\n\n".join(parts), {"folder": folder})
         body.append(f"<details><summary>{top}</summary>{rest}</details>" if folded else top + rest)
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    page = (
-        f"<!doctype html><html>{head}<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
-    )
+    head += f"<title>{title}</title><style>{STYLE}</style>"
+    page = f"<!doctype html><html>{head}<h1>{title}</h1>"
     files.write(folder / "report.html", "\n".join([page, *body, "</html>\n"]))
 
 
@@ -60,7 +59,6 @@ def _embedded_image(renderer: Any, tokens: Any, place: int, options: Any, enviro
         tokens[place].attrs["style"] = "zoom: 1.25"  # as large as a PNG
     else:
         kind = "png"
-    tokens[place].attrs["src"] = (
-        f"data:image/{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
-    )
+    content = base64.b64encode(path.read_bytes()).decode()
+    tokens[place].attrs["src"] = f"data:image/{kind};base64,{content}"
     return renderer.image(tokens, place, options, environment)

@@ -13,6 +13,7 @@ from common.dataset import Dataset, describe
 from common.errors import Refusal, few
 from common.forecast import (
     NEGLIGIBLE,
+    Forecast,
     Target,
     forecast,
     metric_target,
@@ -23,7 +24,7 @@ from common.names import match_name
 from common.options import MethodGrid
 from common.printing import plain_table
 from common.splits import TEST, TRAIN, VAL
-from methods import GroupIndex, variant
+from methods import GroupIndex, Sampler, variant
 from reporting import canvas, figures
 from reporting.comparisons import share_tables
 from reporting.markup import csv_text
@@ -37,9 +38,8 @@ def choose_target(dataset: Dataset, words: list[str]) -> Target:
     if words == ["validation"]:
         return validation_target(dataset)
     if words == ["test"]:
-        return Target(
-            "the test class shares [oracle: this uses test labels]", dataset.class_shares(TEST)
-        )
+        name = "the test class shares [oracle: this uses test labels]"
+        return Target(name, dataset.class_shares(TEST))
     if words == ["recent"]:
         if reason := grid.obstacle(variant("recent_prior"), dataset):
             raise Refusal(f"--aim recent cannot be used: {reason}")
@@ -63,81 +63,64 @@ def show(
 ) -> None:
     target, oracle = choose_target(dataset, aim), aim == ["test"]
     print(describe(dataset, test_labels=oracle))
-    sampled, rows = {}, []
-    for row in grid.expand(wanted, dataset):
-        if row.resample == "test" and not (oracle or "test" in wanted.resample):
+    sampled, forecasts = {}, {}
+    for method in grid.expand(wanted, dataset):
+        if method.resample == "test" and not (oracle or "test" in wanted.resample):
             continue
-        if reason := grid.obstacle(row, dataset, index):
-            print(f"{methods.label(row)} cannot run: {reason}")
+        if reason := grid.obstacle(method, dataset, index):
+            print(f"{methods.label(method)} cannot run: {reason}")
             continue
-        sampler = grid.sampler(row, dataset, index)
-        name = methods.label(row) + ("" if sampler.exact else " [shares estimated]")
-        class_change, change, verdict = forecast(sampler, dataset, target)
-        if verdict or list(wanted.method) != ["all"]:
-            direction = (
-                "stay"
-                if abs(class_change) <= NEGLIGIBLE
-                else "toward"
-                if class_change < 0
-                else "away"
-            )
-            sampled[name] = sampler.shares
-            rows.append(
-                {
-                    "method": name,
-                    "no partner": f"{100 * sampler.unpaired_share:.3g}%"
-                    if sampler.criteria
-                    else "",
-                }
-                | {
-                    "classes move": direction,
-                    "KL change": f"{change:+.3f}",
-                    "expected": verdict or "not forecast",
-                }
-            )
-    if not rows:
+        sampler = grid.sampler(method, dataset, index)
+        expected = forecast(sampler, dataset, target)
+        if expected.verdict or list(wanted.method) != ["all"]:
+            name = methods.label(method) + ("" if sampler.exact else " [shares estimated]")
+            sampled[name], forecasts[name] = sampler.shares, _in_words(sampler, expected)
+    if not forecasts:
         raise Refusal("none of these methods can run on this data")
 
     splits = {"train": TRAIN, "val": VAL} | ({"test [oracle]": TEST} if oracle else {})
     groups = {title: dataset.group_counts(split) for title, split in splits.items()}
-    tables = share_tables(
-        {"groups": groups, "classes": dataset.classes, "domains": dataset.domains}, sampled
-    )
-    printed = next(
-        (table for table in tables.values() if table.shape[1] <= MOST_PRINTED_SHARES),
-        pd.DataFrame(index=list(sampled)),
-    )
-    shares = [
-        {f"[{column}]": f"{share:.4f}" for column, share in printed.loc[row["method"]].items()}
-        for row in rows
-    ]
-    print(f"\nTarget: {target.name}.")
-    print(
-        "KL change: in KL(target || sampled), against the training data; below zero is nearer "
-        "the target."
-    )
-    print(
-        plain_table(
-            [
-                {"method": row["method"]} | cells | row
-                for row, cells in zip(rows, shares, strict=True)
-            ]
-        )
-    )
-    harmful = [row["method"] for row in rows if row["expected"] == "hurts"]
-    print(
-        f"\nExpected to hurt: {few(harmful, 40)}."
-        if harmful
-        else "\nNo method is expected to hurt by what it samples."
-    )
-    print("This judges sampling alone; mixing has an effect of its own, which only training shows.")
+    about = {"groups": groups, "classes": dataset.classes, "domains": dataset.domains}
+    tables = share_tables(about, sampled)
+    _print(target, forecasts, tables)
     if dataset.scoring.metric == "auroc":
         print("AUROC does not depend on class shares, so no change is expected from them.")
 
     canvas.save(figures.share_map(f"{dataset.name}: what each method would sample", tables), path)
     for kind, table in tables.items():
-        files.write(
-            path.with_name(f"{path.name}_{kind}.csv"), csv_text(table.T.reset_index(names=kind))
-        )
-    files.write(path.with_name(f"{path.name}.csv"), csv_text(pd.DataFrame(rows)))
+        files.write(Path(f"{path}_{kind}.csv"), csv_text(table.T.reset_index(names=kind)))
+    lines = [{"method": name} | cells for name, cells in forecasts.items()]
+    files.write(Path(f"{path}.csv"), csv_text(pd.DataFrame(lines)))
     print(f"Figure and shares: {path}.png, {path}_groups.csv")
+
+
+def _in_words(sampler: Sampler, expected: Forecast) -> dict[str, str]:
+    direction = "toward" if expected.class_change < 0 else "away"
+    return {
+        "no partner": f"{100 * sampler.unpaired_share:.3g}%" if sampler.criteria else "",
+        "classes move": direction if abs(expected.class_change) > NEGLIGIBLE else "stay",
+        "KL change": f"{expected.change:+.3f}",
+        "expected": expected.verdict or "not forecast",
+    }
+
+
+def _print(
+    target: Target, forecasts: dict[str, dict[str, str]], tables: dict[str, pd.DataFrame]
+) -> None:
+    narrow = [table for table in tables.values() if table.shape[1] <= MOST_PRINTED_SHARES]
+    lines = []
+    for name, cells in forecasts.items():
+        shares = narrow[0].loc[name] if narrow else {}
+        printed = {f"[{column}]": f"{share:.4f}" for column, share in shares.items()}
+        lines.append({"method": name} | printed | cells)
+    print(f"\nTarget: {target.name}.")
+    print(
+        "KL change: in KL(target || sampled), against the training data; below zero is nearer "
+        "the target."
+    )
+    print(plain_table(lines))
+    if harmful := [name for name, cells in forecasts.items() if cells["expected"] == "hurts"]:
+        print(f"\nExpected to hurt: {few(harmful, 40)}.")
+    else:
+        print("\nNo method is expected to hurt by what it samples.")
+    print("This judges sampling alone; mixing has an effect of its own, which only training shows.")

@@ -11,6 +11,7 @@ import pandas as pd
 
 import methods
 from methods import Method
+from reporting import wording
 from reporting.comparisons import EFFECTS, Comparison, attribute
 from reporting.intervals import Effect, gain
 
@@ -40,6 +41,10 @@ def complexity(method: Method, tuned: bool) -> int:
     return steps + 3 * tuned
 
 
+def is_whole(attribution: dict[str, Any]) -> bool:
+    return not np.isnan([attribution[effect].mean for effect in EFFECTS]).any()
+
+
 class Question:
     """What the report answers once: one comparison, or the folds of `--test-domains each`."""
 
@@ -50,6 +55,14 @@ class Question:
             for label, method in self.first.methods.items()
             if all(label in fold.methods for fold in folds)
         }
+
+    @property
+    def target(self) -> str:
+        """In words. Each fold has one test domain, so no worst one."""
+        target = wording.target(self.first.scoring)
+        if len(self.folds) == 1:
+            return target
+        return f"{target.removeprefix('worst-domain ')} on a held-out domain"
 
     def sample(self, split: str, candidate: Candidate) -> pd.DataFrame:
         """Averaged over the folds."""
@@ -73,11 +86,7 @@ class Question:
     @cached_property
     def best_mixing(self) -> dict[str, Any] | None:
         """The row of the attribution whose mixed method is best on validation data."""
-        rows = [
-            row
-            for row in self.attribution
-            if not np.isnan([row[key].mean for key in EFFECTS]).any()
-        ]
+        rows = [row for row in self.attribution if is_whole(row)]
         return max(rows, key=lambda row: self.score(Candidate(row["label"]), "val"), default=None)
 
     @cached_property
@@ -86,9 +95,8 @@ class Question:
         scores = {}
         for label, method in self.methods.items():
             like_erm = label != "erm" and all(fold.like_erm(label) for fold in self.folds)
-            if "test" in (methods.seen_beyond_training(method) or "") or (
-                like_erm and "erm" in self.methods
-            ):
+            saw_test_data = "test" in (methods.seen_beyond_training(method) or "")
+            if saw_test_data or (like_erm and "erm" in self.methods):
                 continue
             same_when_tuned = label == "threshold" or self.first.scoring.metric == "auroc"
             has_own_row = label == "erm" and "threshold" in self.methods
@@ -107,9 +115,8 @@ class Question:
             return None
 
         def preference(candidate: Candidate) -> tuple[float, float]:
-            return complexity(self.methods[candidate.label], candidate.tuned), -self.candidates[
-                candidate
-            ]
+            method = self.methods[candidate.label]
+            return complexity(method, candidate.tuned), -self.candidates[candidate]
 
         simplest, *others = sorted(self.candidates, key=preference)
         better = [one for one in others if self.gain(one, simplest, "val").low > 0]

@@ -14,7 +14,7 @@ from common import files, parallel
 from common.errors import Refusal
 from common.options import MethodGrid
 from reporting import answer, canvas, details, figures, loading, overview, page, wording
-from reporting.comparisons import EFFECTS, TUNED_EFFECTS
+from reporting.comparisons import EFFECTS, TUNED_EFFECTS, Comparison
 from reporting.markup import bullets, csv_text, markdown, markdown_table, table
 from reporting.page import Section
 from reporting.recommendation import Question
@@ -37,8 +37,10 @@ def write(root: Path, datasets: Sequence[str] = (), wanted: MethodGrid | None = 
                 {name: pool.submit(_draw, place, name) for name in figures.wanted_for(question)}
                 for place, question in enumerate(questions)
             ]
-            _write_csvs(questions, folder)
             comparisons = [fold for question in questions for fold in question.folds]
+            _write_runs(questions, comparisons, folder)
+            _write_attribution(comparisons, folder)
+            _write_held_out(questions, folder)
             tables = [details.section(one) for one in comparisons]
             spanning = overview.sections(comparisons, folder)
             sections = [
@@ -63,11 +65,8 @@ def _summary(question: Question) -> list[str]:
     if any(fold.problems() for fold in question.folds):
         lines.append("Some runs are missing, diverged or constant; the report names them.")
     unofficial = " (not the official data)" if question.first.data["origin"] == "unofficial" else ""
-    return [
-        question.title + unofficial,
-        *(f"  {line}" for line in [*lines, _interval_note(question)]),
-        "",
-    ]
+    indented = [f"  {line}" for line in [*lines, _interval_note(question)]]
+    return [question.title + unofficial, *indented, ""]
 
 
 def _interval_note(question: Question) -> str:
@@ -82,20 +81,14 @@ def _interval_note(question: Question) -> str:
 
 
 def _glance(questions: list[Question]) -> Section:
-    rows = [
-        {
-            "data": one.title,
-            "use": answer.name_of(one, one.recommended),
-            "gain over ERM, in points": ""
-            if one.recommended == answer.ERM
-            else str(one.gain(one.recommended)),
-        }
-        for one in questions
-        if one.recommended
-    ]
-    return Section(
-        "At a glance", [markdown_table(pd.DataFrame(rows))] if len(rows) > 1 else [], folded=False
-    )
+    rows = []
+    for question in questions:
+        if choice := question.recommended:
+            gain = "" if choice == answer.ERM else str(question.gain(choice))
+            use = answer.name_of(question, choice)
+            rows.append({"data": question.title, "use": use, "gain over ERM, in points": gain})
+    parts = [markdown_table(pd.DataFrame(rows))] if len(rows) > 1 else []
+    return Section("At a glance", parts, folded=False)
 
 
 def _image(question: Question, drawn: Drawn, name: str) -> list[str]:
@@ -151,8 +144,7 @@ def _diagnostics(question: Question, drawn: Drawn) -> Section:
     return Section(f"The papers' diagnostics: {markdown(question.title)}", parts)
 
 
-def _write_csvs(questions: list[Question], folder: Path) -> None:
-    comparisons = [fold for question in questions for fold in question.folds]
+def _write_runs(questions: list[Question], comparisons: list[Comparison], folder: Path) -> None:
     runs = pd.concat([one.all_runs for one in comparisons], ignore_index=True).infer_objects()
     files.write(folder / "runs.csv", csv_text(runs))
     chosen = [
@@ -163,6 +155,8 @@ def _write_csvs(questions: list[Question], folder: Path) -> None:
     ]
     files.write(folder / "recommended.csv", csv_text(pd.DataFrame(chosen, columns=runs.columns)))
 
+
+def _write_attribution(comparisons: list[Comparison], folder: Path) -> None:
     ends = {"": "mean", "_low": "low", "_high": "high"}
     effects = {
         name + end: (name, part) for name in EFFECTS + TUNED_EFFECTS for end, part in ends.items()
@@ -175,12 +169,13 @@ def _write_csvs(questions: list[Question], folder: Path) -> None:
         for one in comparisons
         for row in one.attribution
     ]
-    identifying = dict.fromkeys(
-        ["dataset", "model", *(key for one in comparisons for key in one.shared)]
-    )
+    settings = [key for one in comparisons for key in one.shared]
+    identifying = dict.fromkeys(["dataset", "model", *settings])
     columns = [*identifying, "mix", "alpha", "loss", "criterion", *effects, "seeds", "intervals"]
     files.write(folder / "attribution.csv", csv_text(pd.DataFrame(rows, columns=columns)))
 
+
+def _write_held_out(questions: list[Question], folder: Path) -> None:
     held_out = []
     for question in (one for one in questions if "folds" in one.first.shared):
         scores = answer.held_out(question).set_index("method").map(pd.Series.mean).reset_index()
@@ -196,17 +191,11 @@ def _stamps(questions: list[Question]) -> list[str]:
     """For each question, a hash of all that its figures depend on."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
     code = files.digest(*(np.fromfile(source, np.uint8) for source in sources))
-    return [
-        files.digest(
-            code,
-            one.title,
-            [
-                (bool(fold.sets), [run["checksum"] for run in fold.records.values()])
-                for fold in one.folds
-            ],
-        )
-        for one in questions
-    ]
+
+    def contents(fold: Comparison) -> tuple[bool, list[str]]:
+        return bool(fold.sets), [run["checksum"] for run in fold.records.values()]
+
+    return [files.digest(code, one.title, [*map(contents, one.folds)]) for one in questions]
 
 
 def _draw(place: int, name: str) -> bool:

@@ -124,7 +124,8 @@ def test_corrections_share_erms_training_and_threshold_is_erm_tuned(monkeypatch)
     results = run(
         f"--dataset toward_uniform --method erm threshold dfr recent_prior label_shift {QUICK}"
     )
-    assert len(trained) == 1 and by_label(results).nunique() == 5
+    assert len(trained) == 1
+    assert len({one["outcomes"]["chosen"]["test"] for one in results}) == 5
     assert by_label(results)["threshold"] == by_label(results, "test_worst_tuned")["erm"]
     run(f"--dataset toward_uniform --method erm {QUICK}", "later")
     later = run(

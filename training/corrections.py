@@ -47,22 +47,17 @@ class Context:
 def calibrate(logits: Array, labels: Array) -> tuple[float, Array]:
     """A factor and biases that turn (rows, classes) logits into calibrated ones."""
     logits, labels = logits[labels < logits.shape[1]], labels[labels < logits.shape[1]]
-    counts, true_logit = (
-        np.bincount(labels, minlength=logits.shape[1]),
-        logits[np.arange(len(labels)), labels],
-    )
+    counts = np.bincount(labels, minlength=logits.shape[1])
+    true_logit = logits[np.arange(len(labels)), labels]
     factor, bias = 1.0, np.zeros(logits.shape[1], np.float32)
     for _ in range(15):
         # Ten imagined rows a class keep the biases of rare classes near zero.
-        bias += np.log(
-            (counts + 10 * np.exp(-bias))
-            / (softmax(factor * logits + bias, axis=1).sum(axis=0) + 10)
-        )
+        predicted = softmax(factor * logits + bias, axis=1).sum(axis=0)
+        bias += np.log((counts + 10 * np.exp(-bias)) / (predicted + 10))
         weighted = softmax(factor * logits + bias, axis=1) * logits
         mean = weighted.sum(axis=1)
-        newton_step = (mean - true_logit).mean() / max(
-            ((weighted * logits).sum(axis=1) - mean**2).mean(), 1e-6
-        )
+        variance = (weighted * logits).sum(axis=1) - mean**2
+        newton_step = (mean - true_logit).mean() / max(variance.mean(), 1e-6)
         factor = float(np.clip(factor - newton_step, factor / 1.5, factor * 1.5).clip(0.05, 5))
     return factor, bias
 
@@ -138,13 +133,12 @@ def refit(head: Head, context: Context) -> Head:
     held_out = np.empty((len(REFIT_STRENGTHS), *head.held_out.shape), np.float32)
     for fold in range(FOLDS):
         left_out = context.folds == fold
-        for logits, (weight, bias) in zip(
-            held_out, fits(learnable & ~left_out, REFIT_STRENGTHS), strict=True
-        ):
+        heads = fits(learnable & ~left_out, REFIT_STRENGTHS)
+        for logits, (weight, bias) in zip(held_out, heads, strict=True):
             logits[left_out] = features[left_out] @ weight.T + bias
     found = outputs(torch.tensor(held_out).mT, dataset.scoring.metric).numpy()
-    merits = [selection_score(dataset.scoring, scores) for scores in context.validation(found)]
-    best = merits.index(max(merits))
+    scores = [selection_score(dataset.scoring, one) for one in context.validation(found)]
+    best = scores.index(max(scores))
     ((weight, bias),) = fits(learnable, REFIT_STRENGTHS[best : best + 1])
     return Head(weight, bias, held_out[best])
 

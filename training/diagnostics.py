@@ -15,40 +15,28 @@ INVARIANCE_ROWS, SMALLEST_GROUP = 1024, 10
 
 
 class InputDistance:
-    """Per test domain, the mean distance from a test example to its nearest sampled training
-    example.
+    """Per test domain, how far a test example lies from its nearest sampled training example.
 
-    Both sides are fixed random subsets. The result is the expectation over one epoch of a method's
-    draws.
+    Both sides are fixed random subsets. The result is the expected mean over one epoch of draws.
     """
 
     def __init__(self, inputs: Inputs, index: GroupIndex, test: Scorer) -> None:
         rng, domains = np.random.default_rng(0), test.domain_rows[1:]
-        probes = [
-            rng.permutation(rows)[: max(4, PROBE_ROWS // len(domains))]
-            for rows in domains[:PROBE_ROWS]
-        ]
+        per_domain = max(4, PROBE_ROWS // len(domains))
+        probes = [rng.permutation(rows)[:per_domain] for rows in domains[:PROBE_ROWS]]
         self.domain = np.repeat(np.arange(len(probes)), [len(rows) for rows in probes])
         pool = rng.permutation(index.rows)[:POOL_ROWS]
         tests = inputs.sketch(np.concatenate(probes) + test.span.start)
-        distances = torch.cat(
-            [
-                torch.cdist(tests, inputs.sketch(rows))
-                for rows in np.array_split(pool, 1 + len(pool) // 512)
-            ],
-            1,
-        )
+        chunks = np.array_split(pool, 1 + len(pool) // 512)
+        distances = torch.cat([torch.cdist(tests, inputs.sketch(rows)) for rows in chunks], 1)
         nearest = distances.topk(min(NEIGHBOURS, len(pool)), largest=False)
-        self.distances, self.groups = (
-            nearest.values.numpy(),
-            index.group[pool[nearest.indices.numpy()]],
-        )
+        self.distances = nearest.values.numpy()
+        self.groups = index.group[pool[nearest.indices.numpy()]]
         self.natural = index.sizes / index.rows
 
     def __call__(self, shares: Array) -> list[float]:
-        all_missed = np.exp(
-            -np.cumsum((shares / self.natural).astype(np.float32)[self.groups], axis=1)
-        )
+        draws_per_epoch = (shares / self.natural).astype(np.float32)[self.groups]
+        all_missed = np.exp(-np.cumsum(draws_per_epoch, axis=1))
         expected = self.distances[:, 0] + (all_missed[:, :-1] * np.diff(self.distances)).sum(axis=1)
         return (np.bincount(self.domain, expected) / np.bincount(self.domain)).round(5).tolist()
 
@@ -56,31 +44,24 @@ class InputDistance:
 def invariance_sample(index: GroupIndex) -> tuple[Array, Array]:
     """(groups, rows) of training examples for the invariance score, and each group's class."""
     usable = index.sizes >= SMALLEST_GROUP
-    groups = np.flatnonzero(
-        usable & (np.bincount(index.group_class, usable)[index.group_class] > 1)
-    )
-    groups = groups[
-        np.sort(
-            np.random.default_rng(0).permutation(len(groups))[: INVARIANCE_ROWS // SMALLEST_GROUP]
-        )
-    ]
+    has_peer = np.bincount(index.group_class, usable)[index.group_class] > 1
+    groups = np.flatnonzero(usable & has_peer)
+    kept = np.random.default_rng(0).permutation(len(groups))[: INVARIANCE_ROWS // SMALLEST_GROUP]
+    groups = groups[np.sort(kept)]
     size = min(64, index.sizes[groups].min(initial=64), INVARIANCE_ROWS // max(len(groups), 1))
-    positions = (
-        index.start_by_class[groups, None] + np.arange(size) * index.sizes[groups, None] // size
-    )
+    evenly_spaced = np.arange(size) * index.sizes[groups, None] // size
+    positions = index.start_by_class[groups, None] + evenly_spaced
     return index.by_class[positions].astype(np.int64), index.group_class[groups]
 
 
 def invariance(hidden: Array, classes: Array) -> float | None:
-    """LISA's section 4.5: the mean KL divergence between domains within a class, from (groups,
-    rows, width).
+    """LISA's section 4.5: the mean KL divergence between domains within a class, per dimension.
 
-    Each group is fitted with a diagonal Gaussian, and the divergence is given per dimension.
+    `hidden` is (groups, rows, width). Each group is fitted with a diagonal Gaussian.
     """
     means = hidden.mean(axis=1, dtype=float)
-    variances = (
-        hidden.var(axis=1, ddof=1) + 1e-3 * hidden.var(axis=(0, 1)).mean() + 1e-12
-    )  # a floor for dead units
+    floor = 1e-3 * hidden.var(axis=(0, 1)).mean() + 1e-12  # for dead units
+    variances = hidden.var(axis=1, ddof=1) + floor
     scores = []
     for members in (classes == value for value in np.flatnonzero(np.bincount(classes) > 1)):
         mean, variance = means[members], variances[members]

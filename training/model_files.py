@@ -46,9 +46,7 @@ class SavedModel(NamedTuple):
             value[0] = self.tensors[name]
         if "check" in self.tensors:
             expected = self.tensors["check"]
-            tolerance = (
-                1e-3 if model.precision == "fp32" else 0.2
-            )  # other hardware rounds otherwise
+            tolerance = 1e-3 if model.precision == "fp32" else 0.2  # hardware rounds differently
             found = model.logits(check_features(model, shape))[0]
             if (found - expected).norm() > tolerance * expected.norm():
                 raise edited

@@ -138,9 +138,8 @@ def logit_adjustment(setup: Setup) -> Objective:
     """Menon et al. 2021: training adds the log prior to the logits, so prediction is free of it."""
     index, by_group = setup.index, setup.samplers[0].method.adjust == "group"
     context = index.group_domain * by_group
-    counts = np.ones(
-        (len(setup.seeds), context.max() + 1, len(index.class_sizes)), np.float32
-    )  # add-one smoothing
+    shape = len(setup.seeds), context.max() + 1, len(index.class_sizes)
+    counts = np.ones(shape, np.float32)  # add-one smoothing
     for run, sampler in enumerate(setup.samplers):
         np.add.at(counts[run], (context, index.group_class), sampler.shares * index.rows)
     log_prior, contexts = setup.tensor(counts).log(), setup.tensor(context)
@@ -155,9 +154,7 @@ def logit_adjustment(setup: Setup) -> Objective:
 def penalised(
     setup: Setup, penalty: Callable[[Tensor, Tensor, Batch, Tensor], Tensor]
 ) -> Objective:
-    """Cross-entropy plus a penalty, which is told each domain's `members`: (runs, domains,
-    examples).
-    """
+    """Cross-entropy plus a penalty, which is told `members`: (runs, domains, examples)."""
     group_domain, domains = setup.tensor(setup.index.group_domain), len(setup.index.domain_sizes)
 
     def loss(features: Tensor, logits: Tensor, batch: Batch, done: float) -> Tensor:
@@ -185,12 +182,12 @@ def mmd(setup: Setup) -> Objective:
 
 
 def irm_penalty(_: Tensor, logits: Tensor, batch: Batch, members: Tensor) -> Tensor:
-    """Arjovsky et al. 2019: per domain, the squared slope of the risk in a factor on the logits,
-    estimated without bias.
+    """Arjovsky et al. 2019: the squared slope of each domain's risk in a factor on the logits.
+
+    Products of two different examples' slopes estimate it without bias.
     """
-    slopes = (logits.softmax(1) * logits).sum(1) - (
-        logits.gather(1, batch.labels) * batch.weights
-    ).sum(1)
+    of_label = (logits.gather(1, batch.labels) * batch.weights).sum(1)
+    slopes = (logits.softmax(1) * logits).sum(1) - of_label
     sums, squares = (members @ torch.stack([slopes, slopes**2], dim=2)).unbind(2)
     sizes = members.sum(2)
     usable = sizes > 1
@@ -207,9 +204,7 @@ def mean_pair_distance(products: Tensor, members: Tensor) -> Tensor:
 
 
 def coral_penalty(features: Tensor, _: Tensor, __: Batch, members: Tensor) -> Tensor:
-    """Sun and Saenko 2016: mean squared differences of feature means and covariances, through Gram
-    matrices.
-    """
+    """Sun and Saenko 2016: mean squared differences of feature means and covariances."""
     sizes, width = members.sum(2, keepdim=True), features.shape[2]
     means = members @ features / sizes.clamp(min=1)
     centred, unbiased = features - members.mT @ means, members / (sizes - 1).clamp(min=1)
@@ -218,24 +213,21 @@ def coral_penalty(features: Tensor, _: Tensor, __: Batch, members: Tensor) -> Te
 
 
 def mmd_penalty(features: Tensor, _: Tensor, __: Batch, members: Tensor) -> Tensor:
-    """Li et al. 2018: squared MMD under Gaussian kernels of 1/2, 1 and 2 times the batch's mean
-    squared distance.
+    """Li et al. 2018: squared MMD under three Gaussian kernels.
+
+    Their widths are 1/2, 1 and 2 times the batch's mean squared distance.
     """
     gram = features @ features.mT
     norms = gram.diagonal(dim1=1, dim2=2)
     distances = (norms[:, None] + norms[..., None] - 2 * gram).clamp(min=0)
     widest = (distances / (-2 * distances.detach().mean((1, 2), keepdim=True) - 1e-12)).exp()
-    kernel, averaging = (
-        (widest + widest**2 + (widest**2) ** 2) / 3,
-        F.normalize(members, p=1, dim=2),
-    )
+    kernel = (widest + widest**2 + (widest**2) ** 2) / 3
+    averaging = F.normalize(members, p=1, dim=2)
     return mean_pair_distance(averaging @ kernel @ averaging.mT, members)
 
 
 def dann(setup: Setup) -> Objective:
-    """Ganin and Lempitsky 2015: a critic learns the domain, and the features get its gradient
-    reversed.
-    """
+    """Ganin and Lempitsky 2015: a critic learns the domain, and the features learn to fool it."""
     init, width = Initialiser(setup.seeds, stream=1), setup.model.weight.shape[2]
     group_domain, domains = setup.tensor(setup.index.group_domain), len(setup.index.domain_sizes)
     drawn = [

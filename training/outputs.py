@@ -148,9 +148,8 @@ class Writer:
 
         @functools.cache
         def features(split: int) -> Tensor:
-            return torch.cat(
-                list(evaluation.features_of(model, job.inputs, job.dataset.rows(split))), 1
-            )
+            chunks = evaluation.features_of(model, job.inputs, job.dataset.rows(split))
+            return torch.cat(list(chunks), 1)
 
         def features_of_run(position: int, split: int) -> Array:
             return features(split).expand(len(stack), -1, -1)[position].cpu().numpy()
@@ -180,9 +179,8 @@ class Writer:
         for split, scorer in self.job.scorers.items() if finished else ():
             outputs = self._outputs(model, finished, scorer)
             outcomes = scorer.outcomes(outputs)
-            for one, scores, outcome in zip(
-                judged, scorer(outputs, outcomes), outcomes, strict=True
-            ):
+            all_scores = scorer(outputs, outcomes)
+            for one, scores, outcome in zip(judged, all_scores, outcomes, strict=True):
                 one.scores[split] = scores
                 if split in RESAMPLED:
                     one.outcomes[split] = results.pack(outcome)
@@ -202,9 +200,8 @@ class Writer:
         positions, chunks = [one.position for one in finished], []
         for features in evaluation.features_of(model, self.job.inputs, scorer.span):
             logits = affine(weight, bias, features if len(features) == 1 else features[positions])
-            chunks.append(
-                evaluation.outputs(torch.cat([logits, logits + (tuned_bias - bias)]), metric)
-            )
+            both = torch.cat([logits, logits + (tuned_bias - bias)])
+            chunks.append(evaluation.outputs(both, metric))
         return torch.cat(chunks, -1).cpu().numpy()
 
     def _shorten(self, at: Evaluation) -> Evaluation:
@@ -230,9 +227,8 @@ class Writer:
             tensors = {name: value[position] for name, value in of_stack.items()}
             tensors["weight"] = torch.tensor(head.weight).float()
             tensors["bias"] = torch.tensor(head.bias).float()[:, None]
-            tensors["calibration.logits"] = torch.tensor(
-                head.held_out[kept].T.clip(-6e4, 6e4)
-            ).half()
+            within_half = head.held_out[kept].T.clip(-6e4, 6e4)
+            tensors["calibration.logits"] = torch.tensor(within_half).half()
             tensors["calibration.labels"] = torch.tensor(labels[kept]).short()
             if features is not None:
                 tensors["check"] = tensors["weight"] @ features[position].T + tensors["bias"]

@@ -35,9 +35,8 @@ def probe(train: Train, job: Job) -> float:
                 chosen = choose(trial, history)
                 losses[rung] = -chosen["val"]["rows"] if chosen else math.inf
         best = min(sorted(losses), key=losses.__getitem__)
-        rungs = [
-            one for one in (best - 1, best + 1) if one not in losses and 0 <= one < len(LADDER)
-        ]
+        neighbours = [one for one in (best - 1, best + 1) if 0 <= one < len(LADDER)]
+        rungs = [one for one in neighbours if one not in losses]
 
     # The lowest rate that suffices for ERM may leave other methods short, so take the middle one.
     plateau = [rung for rung in sorted(losses) if losses[rung] <= AS_GOOD * losses[best]]

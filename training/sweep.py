@@ -34,25 +34,21 @@ def probed_rate(train: Train, job: Job) -> float:
     """Probed once per comparison, so that shards and later commands agree on it."""
     path = results.state_file(job.running.results, job.comparison, f"rate for {job.model_code}")
     if not path.exists():
-        trial = {
-            "train": train,
-            "job": job,
-            "inputs": job.inputs,
-        }  # bad inputs leave nothing behind
+        job = replace(job, ready=job.prepared)  # first, so that bad inputs leave nothing behind
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                files.write(path, str(_probe_apart(trial)))
+                files.write(path, str(_probe_apart(train, job)))
     try:
         return float(path.read_text())
     except ValueError as error:
         raise Refusal(f"{path} is damaged; delete it to probe the learning rate again") from error
 
 
-def _probe_apart(trial: dict[str, Any]) -> float:
-    if not _needs_worker(trial["job"]):
-        return rates.probe(trial["train"], trial["job"])
-    with parallel.in_processes(1, **trial) as pool:
+def _probe_apart(train: Train, job: Job) -> float:
+    if not _needs_worker(job):
+        return rates.probe(train, job)
+    with parallel.in_processes(1, train=train, job=job) as pool:
         return pool.submit(_probe).result()
 
 
@@ -139,9 +135,8 @@ def _size_of_run(job: Job) -> Bytes:
     width = model.weight.shape[2]
     per_example = 4 * (3 * width + 2 * classes)  # a mixed example is two rows and their sum
     if isinstance(job.inputs, Images):
-        per_pixel = (
-            4000 if architecture.pretrained else 600 if architecture.reads == "images" else 30
-        )
+        per_pixel = 600 if architecture.reads == "images" else 30
+        per_pixel = 4000 if architecture.pretrained else per_pixel
         per_example += per_pixel * math.prod(shape[:2])
     elif architecture.pretrained:  # two texts of 100 tokens, at about 70 bytes a unit and layer
         per_example += 2 * 100 * 70 * width * model.body.network.config.num_hidden_layers
@@ -207,11 +202,8 @@ def _restored(job: Job, runs: list[Run]) -> Trained | None:
 
 def _train_all(worker: Worker, todo: list[Run], run_bytes: int, grid_size: int) -> Summaries:
     job = worker.job
-    architecture, on_cpu, memory = (
-        job.architecture,
-        job.device.type == "cpu",
-        hardware.free_memory(job.device),
-    )
+    architecture, on_cpu = job.architecture, job.device.type == "cpu"
+    memory = hardware.free_memory(job.device)
     workers = 1
     if on_cpu:
         affordable = max(1, memory // (run_bytes + WORKER_BYTES))
@@ -228,9 +220,8 @@ def _train_all(worker: Worker, todo: list[Run], run_bytes: int, grid_size: int) 
 
     gc.freeze()  # or each worker's collector would walk, and so copy, all of torch's objects
     total = len(todo) * job.settings.steps
-    with tqdm(
-        total=total, desc="training", unit="step", unit_scale=True, leave=False, disable=None
-    ) as bar:
+    bar = tqdm(None, "training", total, leave=False, disable=None, unit="step", unit_scale=True)
+    with bar:
         if on_cpu and (workers > 1 or threads > 1 or _needs_worker(job)):
             return _in_processes(worker, stacks, workers, threads, bar)
         return [summary for stack in stacks for summary in worker(stack, bar.update)]

@@ -68,8 +68,7 @@ class Tuner:
         midpoints = (ends[1:] + ends[:-1]) / 2
         steps = np.union1d(midpoints[:: 1 + len(ends) // STEP_SIZES], np.zeros(1, np.float32))
 
-        # Per set and step size, the rows that are right: of those wrong now, and of those right
-        # now.
+        # Count per set and step size the rows that are right, apart by whether they are right now.
         right_now = (low < 0) & (high >= 0)
         shape = 2, self.set_count, len(steps) + 1
         start = (right_now * self.set_count + owner) * shape[2]
