@@ -131,6 +131,37 @@ def affine(weight: Tensor, bias: Tensor, features: Tensor) -> Tensor:
     return joined.unflatten(0, weight.shape[:2])
 
 
+def hidden_layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+    """(runs, examples, width), laid out as its gradient will be, which halves a ReLU's cost."""
+    return affine(weight, bias, x).mT.contiguous()
+
+
+def summed_rows(table: Tensor, rows: Array, lengths: Array, shares: Tensor | None = None) -> Tensor:
+    """F.embedding_bag on a stack of tables, whose rows are numbered through all runs.
+
+    A row's gradient is a sum over the examples that read it. That is a bag again, and far faster
+    than autograd's way.
+    """
+    all_rows = table.detach().flatten(0, 1)
+    sums = _sum_bags(all_rows, rows, lengths, shares)
+
+    def backward(gradient: Tensor) -> None:
+        by_row = np.sort(rows << 32 | np.arange(len(rows))) & 0xFFFFFFFF  # a quick argsort
+        readers = np.repeat(np.arange(len(lengths)), lengths)[by_row]
+        weights = None if shares is None else shares.index_select(0, torch.from_numpy(by_row))
+        reads = np.bincount(rows, minlength=len(all_rows))
+        table.grad = _sum_bags(gradient, readers, reads, weights).view_as(table)
+
+    if torch.is_grad_enabled():
+        sums.requires_grad_().register_hook(backward)
+    return sums.view(len(table), -1, table.shape[2])
+
+
+def _sum_bags(values: Tensor, rows: Array, lengths: Array, weights: Tensor | None) -> Tensor:
+    ids, offsets = send(rows, values.device), send(starts(lengths), values.device)
+    return F.embedding_bag(ids, values, offsets, mode="sum", per_sample_weights=weights)
+
+
 @model(
     "linear",
     "vectors",
@@ -164,7 +195,7 @@ class MLP(nn.Module):
         self.bias = init(self.width, 1, fan_in=size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return affine(self.weight, self.bias, x.flatten(2)).relu_().mT
+        return hidden_layer(self.weight, self.bias, x.flatten(2)).relu_()
 
 
 def _decay_by_classes(dataset: Dataset) -> Training:
@@ -199,39 +230,16 @@ class TableMLP(nn.Module):
 
     def forward(self, x: Tensor | Coded) -> Tensor:
         if isinstance(x, Tensor):
-            return affine(self.weight, self.bias, x).relu_().mT
-        hidden = affine(self.weight, self.bias, x.vectors).mT
+            return hidden_layer(self.weight, self.bias, x).relu_()
         runs, levels, _ = self.table.shape
-        first_of_run = levels * torch.arange(runs, device=hidden.device)[:, None, None]
-        rows = (x.levels + first_of_run).flatten(0, 1)
-        shares = x.weights.expand(runs, -1, -1).flatten(0, 1)
-        table = self.table.flatten(0, 1)
-        if table.is_cpu:
-            sums = WeightedLookup.apply(table, rows, shares)
-        else:
-            sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares)
-        return (sums.view_as(hidden) + hidden).relu_()
-
-
-class WeightedLookup(torch.autograd.Function):
-    """F.embedding_bag with a quicker gradient: a level's is a bag of the examples that hold it."""
-
-    @staticmethod
-    def forward(context: Any, table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
-        context.saved = len(table), rows, shares
-        return F.embedding_bag(rows, table.detach(), mode="sum", per_sample_weights=shares)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        levels, rows, shares = context.saved
-        used = rows.flatten().numpy()
-        by_level = torch.from_numpy(np.sort(used << 32 | np.arange(len(used))) & 0xFFFFFFFF)
-        offsets = torch.from_numpy(starts(np.bincount(used, minlength=levels)))
-        examples, weights = by_level // rows.shape[1], shares.flatten().index_select(0, by_level)
-        sums = F.embedding_bag(
-            examples, gradient.contiguous(), offsets, mode="sum", per_sample_weights=weights
-        )
-        return sums, None, None
+        first_of_run = levels * torch.arange(runs, device=self.table.device)[:, None, None]
+        rows, shares = x.levels + first_of_run, x.weights.expand(runs, -1, -1)
+        if rows.is_cpu:
+            lengths = np.full(runs * rows.shape[1], rows.shape[2])
+            sums = summed_rows(self.table, rows.flatten().numpy(), lengths, shares.flatten())
+        else:  # the rows are on the GPU, which should not be waited for
+            sums = (F.embedding(rows, self.table.flatten(0, 1)) * shares[..., None]).sum(2)
+        return (sums + affine(self.weight, self.bias, x.vectors).mT).relu_()
 
 
 @model(
@@ -258,25 +266,7 @@ class Bag(nn.Module):
             ids, lengths = np.tile(ids, self.runs), np.tile(lengths, self.runs)
         words_per_run = lengths.reshape(self.runs, -1).sum(axis=1)
         rows = ids + np.repeat(np.arange(self.runs) * self.words, words_per_run)
-        table = self.table.detach().view(-1, self.width)
-        sums = _sum_bags(table, rows, lengths)
-
-        def backward(gradient: Tensor) -> None:
-            """A word's gradient is a sum over the texts that hold it. That is a bag again, and far
-            faster than autograd's way."""
-            word_then_text = np.sort(rows << 32 | np.repeat(np.arange(len(lengths)), lengths))
-            uses = np.bincount(rows, minlength=len(table))
-            by_word = _sum_bags(gradient, word_then_text & 0xFFFFFFFF, uses)
-            self.table.grad = by_word.view_as(self.table)
-
-        if self.training:
-            sums.requires_grad_().register_hook(backward)
-        return sums.view(self.runs, -1, self.width)
-
-
-def _sum_bags(values: Tensor, rows: Array, lengths: Array) -> Tensor:
-    ids, offsets = send(rows, values.device), send(starts(lengths), values.device)
-    return F.embedding_bag(ids, values, offsets, mode="sum")
+        return summed_rows(self.table, rows, lengths)
 
 
 @model(

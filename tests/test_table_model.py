@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from benchmark import boosted_trees
 from inputs import tensors
-from models import WeightedLookup
+from models import summed_rows
 
 QUICK = "--method erm --steps 300 --lr 0.01"
 
@@ -85,12 +85,13 @@ def test_a_run_is_the_same_in_a_stack_and_with_vectors_made_on_demand(model, mon
 
 def test_the_quick_lookup_has_the_stock_gradient():
     torch.manual_seed(0)
-    table, rows = torch.randn(30, 5, requires_grad=True), torch.randint(25, (40, 3))
-    shares, direction = torch.rand(40, 3), torch.randn(40, 5)
-    stock = (table[rows] * shares[..., None]).sum(1)
-    quick = WeightedLookup.apply(table, rows, shares)
-    gradients = [torch.autograd.grad(sums, table, direction)[0] for sums in (stock, quick)]
-    assert torch.allclose(stock, quick, atol=1e-5) and torch.allclose(*gradients, atol=1e-5)
+    table, rows = torch.randn(1, 30, 5, requires_grad=True), torch.randint(25, (40, 3))
+    shares, direction = torch.rand(40, 3), torch.randn(1, 40, 5)
+    stock = (table[:, rows] * shares[..., None]).sum(2)
+    quick = summed_rows(table, rows.flatten().numpy(), np.full(40, 3), shares.flatten())
+    quick.backward(direction)
+    assert torch.allclose(stock, quick, atol=1e-5)
+    assert torch.allclose(torch.autograd.grad(stock, table, direction)[0], table.grad, atol=1e-5)
 
 
 def test_thousands_of_categories_are_all_learned():
