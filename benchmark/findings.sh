@@ -20,6 +20,7 @@ for part; do
   waterbirds)
     train waterbirds --method all group_dro irm fish domain_mix
     train waterbirds --model mlp --method erm resampling lisa baselines
+    PYTHONPATH=$repo "$python" -m benchmark.figure_2 "results/$part"
     ;;
   waterbirds-best) train waterbirds --encoder facebook/dinov2-base ;;
   huffpost)
