@@ -32,7 +32,7 @@ class Settings:
     crop: str | None = None
     normalise: str | None = None
     augment: str | None = None
-    fast_bias: bool = False  # the head's bias learns sqrt(features) times faster than its weights
+    fast_bias: bool = False  # the head's bias learns faster than its weights
     first_checkpoint: int = 0  # the earliest step that may be chosen
     clip: float | None = None  # the longest gradient
     input_version: int = 1  # 2 ranks columns with outliers, and splits text that has no spaces

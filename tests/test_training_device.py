@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import train
 from common.dataset import assemble
 from common.settings import Run, Settings
-from inputs.tensors import Images, Ragged, Tokens, Vectors
+from inputs.tensors import CodedTable, Images, Ragged, Tokens, Vectors
 from methods import variant
 
 META, ROWS = torch.device("meta"), 90
@@ -58,6 +58,7 @@ CASES = [
 CASES += [("mlp", name, {}) for name in ("coral", "mmd", "dann")]
 CASES += [
     ("bag", "mixup", {}),
+    ("table", "mixup", {}),
     ("cnn", "mixup", {}),
     ("cnn", "lisa", {"mix": "cutmix"}),
     ("resnet50", "mixup", {}),
@@ -75,6 +76,8 @@ def test_steps_stay_on_the_device_and_read_nothing_back(model, name, fields, req
     inputs, extra = Vectors(x, META), {}
     if model in ("bag", "bert"):
         inputs = Tokens(Ragged(rng.integers(10, size=lengths.sum()), lengths), 10)
+    elif model == "table":
+        inputs = CodedTable(inputs, rng.integers(-1, 20, (ROWS, 2)), 20)
     elif model in ("cnn", "resnet50"):
         inputs, extra = (
             Images(np.zeros((ROWS, 32, 32, 3), np.uint8), [0.0] * 3, [1.0] * 3, META),

@@ -82,10 +82,8 @@ def test_real_waterbirds_reproduces_figure_2(real, scale, offset):
 
 def test_on_real_waterbirds_each_bias_has_arrived(real):
     flags = f"--dataset {real}/waterbirds/resnet50_features.npz"
-    dataset, results = (
-        load(flags),
-        run(f"{flags} --method erm resampling --resample class group --seed 0 1 2"),
-    )
+    wanted = "--method erm selective_sampling --criterion diff_domain"
+    dataset, results = load(flags), run(f"{flags} {wanted} --seed 0 1 2 3 4 5 6 7 8")
     train, test, moved = dataset.rows(0), dataset.rows(2), {}
     x = StandardScaler().fit(dataset.inputs[train]).transform(dataset.inputs)
     for result in results:
@@ -98,5 +96,5 @@ def test_on_real_waterbirds_each_bias_has_arrived(real):
         )
         correct = pd.Series((margin[test] + offset > 0) == dataset.y[test])
         change = correct.groupby(dataset.cells[test]).mean().min() - scores(result)["test_worst"]
-        moved.setdefault(result["method"]["resample"], []).append(change)
-    assert max(abs(np.mean(changes)) for changes in moved.values()) < 0.02
+        moved.setdefault(str(result["method"]), []).append(change)
+    assert max(abs(np.mean(changes)) for changes in moved.values()) < 0.015

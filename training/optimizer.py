@@ -27,6 +27,15 @@ def schedule(settings: Settings, step: int) -> float:
     return done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
 
 
+def bias_factor(features: int) -> float:
+    """How much faster than its weights a head's bias must learn, so as not to lag behind.
+
+    A step moves a logit once through the bias, and once through each weight. Those moves add up to
+    the square root of their number if the features are independent. A wide encoder's are not.
+    """
+    return max(math.sqrt(features), features / 16)
+
+
 class Group(NamedTuple):
     """What one call of the kernel updates: some weights, of one run of the stack or of all."""
 
@@ -47,11 +56,12 @@ class Optimizer:
         self.count = torch.zeros((), device=model.weight.device)
         self.state = [self.count]
 
-        # Each step moves a logit by about the rate through each of the head's weights, but only
-        # once through its bias. At one rate, a wide head's bias would never arrive.
         fast: list[Tensor] = [model.bias] if settings.fast_bias else []
         others = [weight for weight in self.weights if not (fast and weight is model.bias)]
-        parts = (others, 1.0, settings.weight_decay), (fast, math.sqrt(model.weight.shape[2]), 0.0)
+        parts = (
+            (others, 1.0, settings.weight_decay),
+            (fast, bias_factor(model.weight.shape[2]), 0.0),
+        )
         by_run: dict[Any, float] = (
             dict(enumerate(rates)) if len(set(rates)) > 1 else {None: rates[0]}
         )
