@@ -41,7 +41,18 @@ def verdict(question: Question) -> list[str]:
             f"It changes test {target} from ERM's {score - 100 * gain.mean:.1f}% to {score:.1f}%, "
             f"by {gain} points."
         )
+        lines += _price(question, choice)
     return [*lines, *_why(question, choice)]
+
+
+def _price(question: Question, choice: Candidate) -> list[str]:
+    """A better worst group is often paid for by the others."""
+    means, scoring = question.first.means, question.first.scoring
+    if scoring.target != "worst" or len(question.folds) > 1:
+        return []
+    before = 100 * means.test_average["erm"]
+    after = 100 * means.loc[choice.label, "test_average_tuned" if choice.tuned else "test_average"]
+    return [f"The {scoring.average_name} goes from {before:.1f}% to {after:.1f}%."]
 
 
 def _why(question: Question, choice: Candidate) -> list[str]:

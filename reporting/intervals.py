@@ -114,9 +114,9 @@ class Effect(NamedTuple):
         if np.isnan(self.mean):
             return "not run"
         if np.isnan(self.low):
-            return f"{100 * self.mean:+.1f} (one seed, no interval)"
+            return f"{100 * self.mean:+z.1f} (one seed, no interval)"
         doubt = ", inconclusive" if self.verdict == "inconclusive" else ""
-        return f"{100 * self.mean:+.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f}{doubt})"
+        return f"{100 * self.mean:+z.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f}{doubt})"
 
 
 def gain(sample: pd.DataFrame, baseline: pd.DataFrame) -> Effect:

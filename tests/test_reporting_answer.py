@@ -16,7 +16,7 @@ import train
 from benchmark import coverage
 from common import metrics
 from common.errors import Refusal
-from reporting import figures, intervals, loading
+from reporting import answer, figures, intervals, loading
 from reporting.recommendation import Candidate
 from training.thresholds import Tuner
 
@@ -173,6 +173,13 @@ def test_a_real_gain_is_recommended_and_test_scores_choose_nothing():
     flipped = loading.Question([loading.Comparison(results, Path("results"))], "")
     assert flipped.recommended == Candidate("resampling by group")
     assert flipped.first.runs["resampling by group"].lr.tolist() == [0.01]
+
+
+def test_the_answer_says_what_a_better_worst_group_costs():
+    results = run(f"--dataset gaussian --method erm resampling {QUICK}")
+    before, after = 100 * by_label(results, "test_average")
+    cost = f"The mean over rows goes from {before:.1f}% to {after:.1f}%."
+    assert cost in answer.verdict(question())
 
 
 def test_tiny_groups_are_listed_and_decide_nothing(no_diagnostics):
