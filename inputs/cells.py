@@ -18,7 +18,7 @@ MISSING = [
     *("", "?", "-", "--", "–", "—", ".", "0000-00-00"),
     *("na", "n/a", "#n/a", "nan", "nat", "null", "none", "nil", "unknown", "missing"),
 ]
-PLAIN_NUMBER = r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
+PLAIN_NUMBER = r"(?i)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)"
 
 
 def is_missing(text: pd.Series) -> pd.Series:

@@ -19,8 +19,9 @@ from inputs.cells import as_numbers, is_missing
 from inputs.table_files import Cells
 from methods import Array
 
-# T groups thousands, and D is the decimal mark.
-_WRITTEN = r"[-+]?((([1-9]\d{0,2}(T\d{2,3})*T\d{3}|\d+)(D\d*)?|D\d+)(e[-+]?\d+)?|inf|infinity)"
+# N is a digit, T groups thousands, and D is the decimal mark.
+_WRITTEN = r"[-+]?((([1-9]N{0,2}(TN{2,3})*TN{3}|N+)(DN*)?|DN+)(e[-+]?N+)?|inf|infinity)"
+_WRITTEN = _WRITTEN.replace("N", "[0-9]")  # \d would take digits that Arrow cannot parse
 NUMBERS = {
     ".": _WRITTEN.replace("T", ",").replace("D", r"\."),
     ",": _WRITTEN.replace("T", r"\.").replace("D", ","),
@@ -174,7 +175,8 @@ def _shows_a_point(column: pa.Array) -> bool:
 
 def _bare(text: pd.Series) -> pd.Series:
     """Without currency and percent signs, digit spacing, or an accountant's ways with a minus."""
-    text = text.str.replace("[$€£¥₹%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
+    text = text.str.normalize("NFKC")  # full-width digits, and no-break spaces
+    text = text.str.replace("[$€£¥₹%'’\\s]", "", regex=True).str.replace("−", "-")
     text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     return text.str.replace(r"^(.*\d)-$", r"-\1", regex=True).str.lower()
 

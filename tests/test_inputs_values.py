@@ -58,6 +58,12 @@ def test_a_flag_finds_all_rows_of_its_value(cells, value, tested):
     assert (dataset.split == 2).sum() == tested and dataset.held_out(2)
 
 
+@pytest.mark.parametrize("role", ["", "--domain c", "--label c", "--categorical c"])
+def test_digits_of_other_scripts_are_words(role):
+    table(c=["٣", "١٢", "२०२४"])
+    assert run(f"--dataset t.csv {QUICK} {role}")[0]["chosen"]
+
+
 def test_a_number_never_names_another():
     table(c=[10, 2])
     refused("--dataset t.csv --label y --domain c --test-domains 1.0", "no domain '1.0'")
@@ -70,6 +76,7 @@ def test_a_number_never_names_another():
         (["02134", "02139", "01002"], ["2134", "2139", "1002"], "--codes c"),
         (["0.50", "$1,000", "low"], ["0.5", "1000", "LOW"], ""),
         (["False", "True"], ["0", "1"], ""),
+        (["90", "12.5"], ["９０", "１２．５"], ""),
         (["0", "1"], ["FALSE", "TRUE"], ""),
         (["2024-01-05", "2024-02-05"], ["1/5/2024", "2/5/2024"], "--categorical c"),
         (DAYS.strftime("%Y-%m-%d"), DAYS.strftime("%d.%m.%Y"), ""),
