@@ -233,12 +233,15 @@ class TableMLP(nn.Module):
             return hidden_layer(self.weight, self.bias, x).relu_()
         runs, levels, _ = self.table.shape
         first_of_run = levels * torch.arange(runs, device=self.table.device)[:, None, None]
-        rows, shares = x.levels + first_of_run, x.weights.expand(runs, -1, -1)
+        rows = (x.levels + first_of_run).flatten(0, 1)
+        shares = x.weights.expand(runs, -1, -1).flatten(0, 1)
         if rows.is_cpu:
-            lengths = np.full(runs * rows.shape[1], rows.shape[2])
+            lengths = np.full(len(rows), rows.shape[1])
             sums = summed_rows(self.table, rows.flatten().numpy(), lengths, shares.flatten())
-        else:  # the rows are on the GPU, which should not be waited for
-            sums = (F.embedding(rows, self.table.flatten(0, 1)) * shares[..., None]).sum(2)
+        else:  # reading the rows back would wait for the GPU
+            table = self.table.flatten(0, 1)
+            sums = F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares)
+            sums = sums.view(runs, -1, self.width)
         return (sums + affine(self.weight, self.bias, x.vectors).mT).relu_()
 
 

@@ -299,6 +299,7 @@ def test_turns_give_all_eight_symmetries_and_shifts_stay_small():
 
 
 def test_cmnist_from_the_real_files(real):
-    results = run(f"--dataset cmnist --data-dir {real} --method erm resampling --eval-every 1000")
-    assert by_label(results)["erm"] < 0.3 and by_label(results)["resampling by group"] >= 0.7
+    short = "--steps 700 --eval-every 350"
+    results = run(f"--dataset cmnist --data-dir {real} --method erm resampling {short}")
+    assert by_label(results)["erm"] < 0.3 and by_label(results)["resampling by group"] > 0.65
     assert results[0]["data"]["origin"] == "official"

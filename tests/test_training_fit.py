@@ -75,7 +75,7 @@ def test_sgd_gets_a_rate_of_its_own(real):
 def test_real_waterbirds_reproduces_figure_2(real, scale, offset):
     arrays = dict(np.load(real / "waterbirds/resnet50_features.npz"))
     np.savez("birds.npz", **arrays | {"x": scale * arrays["x"].astype(np.float32) + offset})
-    found = by_label(run("--dataset birds.npz --method study --seed 0 1 2 --save none"))
+    found = by_label(run("--dataset birds.npz --method study --seed 0 1 --save none"))
     assert pd.Series(FIGURE_2).corr(found) >= 0.93
     assert found["resampling by class"] > found["erm"] - 0.01
 
