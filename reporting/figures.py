@@ -81,7 +81,7 @@ def answer(question: Question) -> Figure | None:
         axis.axvline(level, color="black", linestyle=":", linewidth=1.2, clip_on=False, zorder=3)
     ends = np.minimum(scores + np.nan_to_num(margins), 100)
     for place, gain in enumerate(gains):
-        text = f"{scores[place]:.1f}" + (f" ({100 * gain.mean:+.1f})" if place else "")
+        text = f"{scores[place]:.1f}" + (f" ({100 * gain.mean:+z.1f})" if place else "")
         axis.text(ends[place] + 1, place, text, va="center")
     axis.set(xlim=(0, 100), xlabel=f"test {question.target} (%)")
     return figure

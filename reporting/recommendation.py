@@ -121,8 +121,7 @@ class Question:
         simplest, *others = sorted(self.candidates, key=preference)
         better = [one for one in others if self.gain(one, simplest, "val").low > 0]
         best = max(better, key=self.candidates.__getitem__, default=simplest)
-        for candidate in better:
-            shortfall = self.gain(best, candidate, "val")
-            if shortfall.mean <= AS_GOOD * shortfall.error:
-                return candidate
-        return best
+        # One margin for all, or a method would pass for being erratic.
+        errors = [self.gain(best, one, "val").error for one in better if one != best]
+        least = self.candidates[best] - AS_GOOD * (np.median(errors) if errors else 0)
+        return next((one for one in better if self.candidates[one] >= least), best)

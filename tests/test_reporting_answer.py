@@ -17,7 +17,7 @@ from benchmark import coverage
 from common import metrics
 from common.errors import Refusal
 from reporting import answer, figures, intervals, loading
-from reporting.recommendation import Candidate
+from reporting.recommendation import Candidate, complexity
 from training.thresholds import Tuner
 
 QUICK = "--steps 300 --lr 0.01 --model linear"
@@ -173,6 +173,22 @@ def test_a_real_gain_is_recommended_and_test_scores_choose_nothing():
     flipped = loading.Question([loading.Comparison(results, Path("results"))], "")
     assert flipped.recommended == Candidate("resampling by group")
     assert flipped.first.runs["resampling by group"].lr.tolist() == [0.01]
+
+
+def test_no_simpler_method_beats_the_recommended_one_on_validation_data():
+    rng = np.random.default_rng(0)
+    y = rng.random(3000) < 0.25
+    domain = np.where(rng.random(3000) < 0.8, y, ~y)
+    x = {"a": rng.normal(size=3000) + 1.5 * y, "b": rng.normal(size=3000) + 2 * domain}
+    pd.DataFrame(x | {"domain": domain, "y": y}).to_csv("t.csv", index=False)
+    run("--dataset t.csv --label y --domain domain --model linear --seed 0 1 2 --save none")
+    found = question()
+    steps = {one: complexity(found.methods[one.label], one.tuned) for one in found.candidates}
+    simpler = [
+        score for one, score in found.candidates.items() if steps[one] < steps[found.recommended]
+    ]
+    assert max(simpler) < found.candidates[found.recommended]
+    assert found.score(found.recommended) > 0.7
 
 
 def test_the_answer_says_what_a_better_worst_group_costs():
