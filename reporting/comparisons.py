@@ -25,6 +25,7 @@ from reporting.intervals import Effect, deviations, gain, training_noise
 EFFECTS: tuple[str, ...] = ("total", "resampling", "mixing")
 TUNED_EFFECTS = tuple(f"{effect}_tuned" for effect in EFFECTS)
 NUMBERS = [*SCORES, *TUNED_SCORES, "invariance"]
+NO_SAMPLE = pd.DataFrame({0: []}, dtype=float)
 
 
 FAMILIES = (
@@ -146,7 +147,7 @@ class Comparison:
         return found
 
     def sample(self, split: str, label: str | None, tuned: bool = False) -> pd.DataFrame:
-        return self.samples.get((split, str(label), tuned), pd.DataFrame({0: []}, dtype=float))
+        return self.samples.get((split, str(label), tuned), NO_SAMPLE)
 
     def gain(self, label: str, tuned: bool = False) -> Effect:
         return gain(self.sample("test", label, tuned), self.sample("test", "erm"))

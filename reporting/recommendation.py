@@ -66,8 +66,8 @@ class Question:
 
     def sample(self, split: str, candidate: Candidate) -> pd.DataFrame:
         """Averaged over the folds."""
-        samples = [fold.sample(split, *candidate) for fold in self.folds]
-        return (sum(samples[1:], samples[0]) / len(samples)).dropna(subset=0)
+        first, *others = (fold.sample(split, *candidate) for fold in self.folds)
+        return (sum(others, first) / len(self.folds)).dropna(subset=0) if others else first
 
     def score(self, candidate: Candidate, split: str = "test") -> float:
         return self.sample(split, candidate)[0].mean()
