@@ -452,8 +452,7 @@ def test_real_mimic_demo(real):
 
 
 def test_real_arxiv_table(real):
-    quick = "--model bag --lr 0.003 --steps 1500 --eval-every 750"
-    (result,) = run(f"--dataset arxiv --data-dir {real} --fraction 1 --method erm {quick}")
+    (result,) = run(f"--dataset arxiv --data-dir {real} --method erm --model bag --fraction 1")
     assert result["data"]["scored"]["test"]["domains"] == ["2017", "2018", "2019"]
     assert result["data"]["scored"]["test"]["rows"] == 37_167 + 44_378 + 50_813
-    assert scores(result)["test_worst"] > 0.42 and result["data"]["origin"] == "unofficial"
+    assert scores(result)["test_worst"] > 0.44 and result["data"]["origin"] == "unofficial"

@@ -294,6 +294,7 @@ def test_an_unreadable_image_is_named_before_training(toy_resnet):
     [
         "adult/adult.csv.gz --label income --domain sex",
         "bank_marketing/bank-additional-full.csv.gz --label y --domain month --drop duration",
+        "diabetes130/diabetic_data.csv.gz --label readmitted --keep-together patient_nbr",
     ],
 )
 def test_untuned_erm_is_within_a_point_of_logistic_regression(real, flags):

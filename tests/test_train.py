@@ -299,7 +299,6 @@ def test_turns_give_all_eight_symmetries_and_shifts_stay_small():
 
 
 def test_cmnist_from_the_real_files(real):
-    short = "--steps 700 --eval-every 350"
-    results = run(f"--dataset cmnist --data-dir {real} --method erm resampling {short}")
-    assert by_label(results)["erm"] < 0.3 and by_label(results)["resampling by group"] > 0.65
+    results = run(f"--dataset cmnist --data-dir {real} --method erm resampling --eval-every 1000")
+    assert by_label(results)["erm"] < 0.3 and by_label(results)["resampling by group"] >= 0.7
     assert results[0]["data"]["origin"] == "official"

@@ -75,15 +75,21 @@ def test_sgd_gets_a_rate_of_its_own(real):
 def test_real_waterbirds_reproduces_figure_2(real, scale, offset):
     arrays = dict(np.load(real / "waterbirds/resnet50_features.npz"))
     np.savez("birds.npz", **arrays | {"x": scale * arrays["x"].astype(np.float32) + offset})
-    found = by_label(run("--dataset birds.npz --method study --seed 0 1 --save none"))
+    found = by_label(run("--dataset birds.npz --method study --seed 0 1 2 --save none"))
     assert pd.Series(FIGURE_2).corr(found) >= 0.93
     assert found["resampling by class"] > found["erm"] - 0.01
 
 
-def test_on_real_waterbirds_each_bias_has_arrived(real):
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        "erm resampling --resample class group --seed 0 1 2",
+        "selective_sampling --criterion diff_domain --seed 0 1 2 3 4 5 6 7 8",
+    ],
+)
+def test_on_real_waterbirds_each_bias_has_arrived(real, wanted):
     flags = f"--dataset {real}/waterbirds/resnet50_features.npz"
-    wanted = "--method erm selective_sampling --criterion diff_domain"
-    dataset, results = load(flags), run(f"{flags} {wanted} --seed 0 1 2 3 4 5 6 7 8")
+    dataset, results = load(flags), run(f"{flags} --method {wanted}")
     train, test, moved = dataset.rows(0), dataset.rows(2), {}
     x = StandardScaler().fit(dataset.inputs[train]).transform(dataset.inputs)
     for result in results:
