@@ -26,6 +26,7 @@ NUMBERS = {
     ".": _WRITTEN.replace("T", ",").replace("D", r"\."),
     ",": _WRITTEN.replace("T", r"\.").replace("D", ","),
 }
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # to ASCII
 POINT_IS_DECIMAL = re.compile(r"\.(?!\d{3}$)|^[-+]?(0|\d{4,})?\.")  # of a plain number
 SUMMARY = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|average|mean)\W*")
 EMPTY, NOTHING = pa.scalar("", pa.large_string()), pa.scalar(None, pa.large_string())
@@ -175,8 +176,8 @@ def _shows_a_point(column: pa.Array) -> bool:
 
 def _bare(text: pd.Series) -> pd.Series:
     """Without currency and percent signs, digit spacing, or an accountant's ways with a minus."""
-    text = text.str.normalize("NFKC")  # full-width digits, and no-break spaces
-    text = text.str.replace("[$€£¥₹%'’\\s]", "", regex=True).str.replace("−", "-")
+    text = text.str.translate(FULL_WIDTH)  # not NFKC, which would make 102 of 10²
+    text = text.str.replace("[$€£¥₹%'’\\s\u00a0\u202f]", "", regex=True).str.replace("−", "-")
     text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     return text.str.replace(r"^(.*\d)-$", r"-\1", regex=True).str.lower()
 

@@ -64,6 +64,11 @@ def test_digits_of_other_scripts_are_words(role):
     assert run(f"--dataset t.csv {QUICK} {role}")[0]["chosen"]
 
 
+def test_a_power_is_not_read_as_one_more_digit():
+    table(c=[*map(str, range(20)), "10²"])
+    refused(f"--dataset t.csv {QUICK}", "holds '10²'")
+
+
 def test_a_number_never_names_another():
     table(c=[10, 2])
     refused("--dataset t.csv --label y --domain c --test-domains 1.0", "no domain '1.0'")
