@@ -33,6 +33,10 @@ class Scoring:
     by_class: bool = False  # there are no domains, so the groups are the classes
 
     @property
+    def metric_name(self) -> str:
+        return "AUROC" if self.metric == "auroc" else "accuracy"
+
+    @property
     def worst_name(self) -> str:
         if self.by_class and self.worst == "group":
             return "worst class"

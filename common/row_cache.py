@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from common.errors import Refusal
-from methods import Array
+from methods import Array, starts
 
 # Given row numbers, yields (some of those numbers, their values) until it has covered them all.
 Compute = Callable[[Array], Iterable[tuple[Array, Array]]]
@@ -75,7 +75,7 @@ class _Result:
             keys, return_index=True, return_counts=True
         )
         self.rows_by_key = np.argsort(keys, kind="stable")
-        self.starts = np.cumsum(self.counts) - self.counts
+        self.starts = starts(self.counts)
         self.missing = np.ones(len(self.distinct), bool)
 
     def lacks(self, keys: Array) -> Array:

@@ -74,12 +74,9 @@ class Comparison:
         return self.root / "report" / f"{dataset}-{model}-{files.digest(self.shared)[:6]}"
 
     @property
-    def metric_name(self) -> str:
-        return "AUROC" if self.scoring.metric == "auroc" else "accuracy"
-
-    @property
     def target_name(self) -> str:
-        return f"test {self.metric_name} ({getattr(self.scoring, self.scoring.target + '_name')})"
+        scoring = self.scoring
+        return f"test {scoring.metric_name} ({getattr(scoring, scoring.target + '_name')})"
 
     def best(self, labels: list[str]) -> str | None:
         """By mean validation score."""

@@ -160,7 +160,7 @@ def scores(question: Question) -> Figure | None:
         "test_worst": f"OOD: {scoring.worst_name}",
     }
     title = "mean and standard deviation over seeds"
-    return _bar_panels(comparison, title, columns, 100, f"{comparison.metric_name} (%)")
+    return _bar_panels(comparison, title, columns, 100, f"{comparison.scoring.metric_name} (%)")
 
 
 def invariance(question: Question) -> Figure | None:
@@ -255,7 +255,7 @@ def _against(question: Question, measure: str, description: str) -> Figure | Non
         axis.locator_params(nbins=3)
     width, height = figure.get_size_inches()
     figure.supxlabel(description, size=canvas.FONT, y=0.1 / height)
-    unit = f"{comparison.metric_name} (%)"
+    unit = f"{comparison.scoring.metric_name} (%)"
     figure.supylabel(unit, size=canvas.FONT, x=0.05 / width, y=1.4 / height)
     return figure
 
@@ -317,7 +317,7 @@ def tradeoff(question: Question) -> Figure | None:
     )
     for axis, name in zip(axes, ("average", "worst"), strict=True):
         _dots(axis, means["id"], means[f"test_{name}"], looks)
-        axis.set_xlabel(f"ID {comparison.metric_name} (%)")
+        axis.set_xlabel(f"ID {comparison.scoring.metric_name} (%)")
         axis.set_title(f"OOD: {getattr(comparison.scoring, name + '_name')} (%)")
     return figure
 

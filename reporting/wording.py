@@ -92,7 +92,7 @@ def readable(known: dict[str, Method]) -> dict[str, str]:
 
 def target(scoring: Scoring) -> str:
     """Such as "worst-group accuracy"."""
-    metric = "AUROC" if scoring.metric == "auroc" else "accuracy"
+    metric = scoring.metric_name
     if scoring.target == "average":
         return metric if scoring.average == "rows" else f"{metric} ({scoring.average_name})"
     if scoring.worst == "percentile":
