@@ -19,6 +19,7 @@ from models import Stack
 from reporting import published
 from training import evaluation
 from training.batches import BLOCK_EXAMPLES
+from training.in_place import SHORTEST_VECTOR
 
 CPU, STEPS, BATCH = torch.device("cpu"), 6, 8
 
@@ -50,6 +51,8 @@ def plain_model(name, state):
     [
         ("linear", "sgd", None),
         ("linear", "adam", "mixup"),
+        ("wide linear", "sgd", "mixup"),
+        ("wide linear", "adamw", None),
         ("mlp", "adamw", "mixup"),
         ("mlp", "sgd", "manifold"),
         ("bag", "adam", "mixup"),
@@ -66,7 +69,8 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix, classe
         rng.integers(2, size=90),
         np.repeat([0, 1, 2], 30),
     )
-    x = rng.standard_normal((90, 3, 18, 18) if model == "cnn" else (90, 5), np.float32)
+    shape = {"cnn": (3, 18, 18), "wide linear": (SHORTEST_VECTOR,)}.get(model, (5,))
+    x, model = rng.standard_normal((90, *shape), np.float32), model.removeprefix("wide ")
     if model == "bag":
         x = rng.integers(20, size=(90, 4))
         inputs = Tokens(Ragged(x.ravel(), np.full(90, 4)), 20)
@@ -128,6 +132,13 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix, classe
                 pytest.approx(expected, abs=2e-4)
                 == evaluation.logits_of(stacked, inputs, slice(0, 90))[position].T
             )
+
+
+def test_long_vectors_of_two_classes_are_not_copied_into_batches(monkeypatch):
+    save_npz(rows=4000, shape=(SHORTEST_VECTOR,))
+    monkeypatch.setattr(Vectors, "take_mixed", None)
+    (result,) = run("--dataset data.npz --method lisa --steps 200")
+    assert scores(result)["test_average"] > 0.7
 
 
 def test_a_bag_trains_through_batches_that_hold_no_word():

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from common import parallel
 from common.hardware import send
-from inputs.tensors import Images, Tokens, augment
+from inputs.tensors import Images, Tokens, Vectors, augment
 from methods import AUGMENT, BOXES, Array, Sampler, Streams, cutmix_masks, mixup
+from training import in_place
 from training.job import Job
 from training.objectives import Batch
 
@@ -39,6 +40,8 @@ class Batches:
         self.index, self.method = samplers[0].index, samplers[0].method
         self.members = 2 if self.method.mix else 1
         self.sampled = np.zeros((len(seeds), len(self.index.sizes)), np.int64)
+        classes = job.dataset.trained_classes
+        self.in_place = in_place.suits(job.architecture, job.inputs, classes, self.method)
 
     def after(self, done: int) -> Iterator[tuple[int, Batch]]:
         """The numbered batches that follow step `done`."""
@@ -50,6 +53,8 @@ class Batches:
     def _batch(self, drawn: Drawn) -> Batch:
         rows, labels, weights, groups, moves, boxes = drawn
         inputs, mix = self.inputs, self.method.mix
+        if self.in_place and isinstance(inputs, Vectors):
+            return Batch(in_place.Picked(inputs, rows, weights), labels, weights.mT)
         mixes_features = mix == "manifold" or (mix is not None and isinstance(inputs, Tokens))
         mixes_inputs = mix is not None and not mixes_features
         if mixes_inputs and not isinstance(inputs, Images | Tokens):

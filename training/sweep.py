@@ -18,8 +18,9 @@ from common import files, grid, hardware, parallel, results
 from common.errors import Refusal
 from common.settings import Run
 from inputs.tensors import Images
+from methods import Method
 from models import Stack
-from training import model_files, rates
+from training import in_place, model_files, rates
 from training.checkpoints import Trained, resume_file
 from training.job import Job
 from training.outputs import Writer
@@ -27,6 +28,7 @@ from training.rates import Train
 
 SAVE_ALL_BYTES = 250e6  # if a grid's models need more, only the first seed's are kept by default
 CACHE_BYTES, LARGEST_STACK, WORKER_BYTES = 12 << 20, 48, 300 << 20
+COPIES = 6  # of its weights that a run touches: with gradients, moments and checkpoints
 Summaries = list[dict[str, Any]]
 
 
@@ -92,7 +94,7 @@ def run(train: Train, job: Job, runs: list[Run]) -> Summaries:
             served.setdefault(_uncorrected(one), []).append(one)
         worker = Worker(train, job, Writer(job, served, set(mine) if fits else must_keep))
         _note_code(job, code)
-        summaries += _train_all(worker, list(served), size.working, len(mine))
+        summaries += _train_all(worker, list(served), size, len(mine))
     else:
         _note_code(job, code)
     return summaries
@@ -125,7 +127,7 @@ def _note_code(job: Job, code: dict[str, str]) -> None:
 @dataclass(frozen=True)
 class Bytes:
     model: int
-    working: int  # roughly what one run touches in a step
+    batch: int  # with what the model makes of it
 
 
 def _size_of_run(job: Job) -> Bytes:
@@ -142,22 +144,21 @@ def _size_of_run(job: Job) -> Bytes:
         per_example += 2 * 100 * 70 * width * model.body.network.config.num_hidden_layers
     elif architecture.reads == "vectors" and architecture.learns_features:
         per_example += 4 * math.prod(shape)
-    return Bytes(model_bytes, 6 * model_bytes + job.settings.batch_size * per_example)
+    return Bytes(model_bytes, job.settings.batch_size * per_example)
 
 
-def pack(runs: list[Run], size: int, workers: int) -> list[list[Run]]:
+def pack(runs: list[Run], size: Callable[[Method], int], workers: int) -> list[list[Run]]:
     """Equal stacks of runs that can train together. Runs of one seed stay side by side."""
     alike: dict[tuple[Any, ...], list[Run]] = {}
     for one in runs:
         method = one.method
         loss = method.objective, method.penalty, method.adjust
         alike.setdefault((one.lr, method.mix, method.alpha, loss), []).append(one)
-    size = min(size, math.ceil(len(runs) / workers))
-    stacks = [
-        [members[position] for position in positions]
-        for members in alike.values()
-        for positions in np.array_split(np.arange(len(members)), math.ceil(len(members) / size))
-    ]
+    stacks = []
+    for members in alike.values():
+        most = min(size(members[0].method), math.ceil(len(runs) / workers))
+        parts = np.array_split(np.arange(len(members)), math.ceil(len(members) / most))
+        stacks += [[members[position] for position in positions] for positions in parts]
     return sorted(stacks, key=_effort, reverse=True)  # short ones last, so workers end together
 
 
@@ -200,18 +201,23 @@ def _restored(job: Job, runs: list[Run]) -> Trained | None:
     return Trained(model.to(job.device), samplers, sampled, [one["history"] for one in records])
 
 
-def _train_all(worker: Worker, todo: list[Run], run_bytes: int, grid_size: int) -> Summaries:
+def _train_all(worker: Worker, todo: list[Run], run: Bytes, grid_size: int) -> Summaries:
     job = worker.job
     architecture, on_cpu = job.architecture, job.device.type == "cpu"
     memory = hardware.free_memory(job.device)
     workers = 1
     if on_cpu:
-        affordable = max(1, memory // (run_bytes + WORKER_BYTES))
+        affordable = max(1, memory // (COPIES * run.model + run.batch + WORKER_BYTES))
         workers = min(job.running.workers or parallel.cores(), affordable)
     budget = min(CACHE_BYTES if on_cpu else 256 * CACHE_BYTES, memory // (2 * workers))
-    size = min(max(budget // run_bytes, 1), LARGEST_STACK)
-    if not architecture.stacks or (architecture.convolutional and on_cpu):
-        size = 1  # grouped convolutions are slow on a CPU
+
+    def size(method: Method) -> int:
+        if not architecture.stacks or (architecture.convolutional and on_cpu):
+            return 1  # grouped convolutions are slow on a CPU
+        uncopied = in_place.suits(architecture, job.inputs, job.dataset.trained_classes, method)
+        touched = COPIES * run.model + (0 if uncopied else run.batch)
+        return min(max(budget // touched, 1), LARGEST_STACK)
+
     stacks = pack(todo, size, workers)
     threads = 1
     if architecture.pretrained:  # by the whole grid, not by what is left: a rerun must round alike
