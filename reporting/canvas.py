@@ -6,9 +6,9 @@ twice.
 
 from __future__ import annotations
 
+import functools
 import io
 import logging
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,8 +16,9 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from fontTools import subset, ttLib
+from matplotlib import font_manager
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
@@ -31,6 +32,8 @@ COLOURS = dict(
 )
 DISTINCT = ["#4d4d4d", "#009e73", "#56b4e9", "#cc79a7", "#e69f00", "#0072b2", "#d55e00", "#000000"]
 FONT, ROW = 8, 0.17  # points; inches per bar
+# The Latin, Greek and Cyrillic letters and the punctuation of matplotlib's own font.
+CHARACTERS = frozenset([*range(0x530), *range(0x1E00, 0x2070), 0x2212])
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a class name is a dollar sign
     "font.size": FONT,
@@ -47,6 +50,27 @@ matplotlib.rcParams.update(STYLE)
 logging.getLogger("fontTools").setLevel(logging.ERROR)
 
 
+@functools.cache
+def _prefer_trimmed_font() -> None:
+    """Each PDF cuts out the glyphs that it uses, which from the whole font is half of its time."""
+    name = "DejaVu Sans Trimmed"
+    path = Path(matplotlib.get_cachedir(), f"{name} {matplotlib.__version__}.ttf")
+    if not path.exists():
+        options = subset.Options(legacy_kern=True, name_IDs=["*"])
+        options.drop_tables += ["GPOS", "GSUB", "MATH"]
+        trimmer, font = (
+            subset.Subsetter(options),
+            ttLib.TTFont(font_manager.findfont("DejaVu Sans")),
+        )
+        trimmer.populate(unicodes=CHARACTERS)
+        trimmer.subset(font)
+        with files.atomic(path) as scratch:
+            font.save(scratch)
+    entry = font_manager.FontEntry(fname=str(path), name=name, size="scalable")
+    font_manager.fontManager.ttflist.append(entry)
+    matplotlib.rcParams["font.family"] = [name, "sans-serif"]
+
+
 def short(text: object, most: int = 70) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= most else line[: most - 1] + "…"
@@ -58,7 +82,7 @@ def inches(texts: Iterable[str], size: float = FONT) -> float:
         "".join("W" if needs_other_fonts(char) else char for char in text) for text in texts
     )
     longest = sorted(measurable, key=len)[-3:]
-    font = FontProperties(size=size)
+    font = font_manager.FontProperties(size=size)
     widths = [text_to_path.get_text_width_height_descent(text, font, False)[0] for text in longest]
     return 1.05 * max(widths, default=0) / 72
 
@@ -78,6 +102,7 @@ def panels(
 
     `row_labels` name the rows of horizontal bars.
     """
+    _prefer_trimmed_font()
     columns, labels = min(count, columns), [short(label) for label in row_labels]
     rows, left = -(-count // columns), inches(labels) + 0.2 if labels else 0.7
     title, entry = short(title, 130), inches(str(handle.get_label()) for handle in legend) + 0.55
@@ -130,8 +155,7 @@ def bars(
 
 
 def needs_other_fonts(text: str) -> bool:
-    """matplotlib's own font has Latin, Greek and Cyrillic letters, and punctuation."""
-    return bool(re.search("[^\0-\u052f\u1e00-\u206f\u2212]", text))
+    return not CHARACTERS.issuperset(map(ord, text))
 
 
 def save(figure: Figure, path: Path) -> None:

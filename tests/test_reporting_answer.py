@@ -2,12 +2,14 @@
 
 import html
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import by_label, load, people, read_results, run, save_npz, scores
+from matplotlib import font_manager
 from sklearn.metrics import roc_auc_score
 
 import analysis
@@ -16,7 +18,7 @@ import train
 from benchmark import coverage
 from common import metrics
 from common.errors import Refusal
-from reporting import answer, figures, intervals, loading
+from reporting import answer, canvas, figures, intervals, loading
 from reporting.recommendation import Candidate, complexity
 from training.thresholds import Tuner
 
@@ -269,6 +271,14 @@ def test_titles_say_what_differs_and_flags_narrow_the_report(no_diagnostics):
     ):
         with pytest.raises(Refusal, match=message):
             analysis.main(flags.split())
+
+
+def test_a_pdf_embeds_its_letters_and_falls_back_on_the_whole_font(caplog):
+    figure, _ = canvas.panels("Zürich −5 Ωж → שלום", 1, (2, 1))
+    with warnings.catch_warnings(action="error"):  # as a missing glyph gives
+        figure.savefig("figure.pdf")
+    assert b"/FontFile2" in Path("figure.pdf").read_bytes() and not caplog.records
+    assert "Trimmed" in font_manager.findfont(figure.texts[0].get_fontproperties())
 
 
 def test_the_page_stands_alone_and_users_text_stays_text():
