@@ -86,5 +86,5 @@ def load_frozen(settings: Settings, text: bool, device: torch.device) -> TextEnc
         return ImageEncoder(FrozenResNet(network, dtype))
     by_processor = settings.normalise == BY_PROCESSOR
     shape = image_encoders.processor(model, size).shape if by_processor else (64, 64)
-    encoder = ImageEncoder(image_encoders.with_norms_folded(network, shape))
+    encoder = ImageEncoder(image_encoders.for_inference(network, shape))
     return encoder.eval().requires_grad_(False).to(device, dtype)

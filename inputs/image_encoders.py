@@ -17,6 +17,7 @@ from common import hardware
 from common.errors import Refusal
 from inputs import hub
 from inputs.resnet import FrozenResNet
+from inputs.text_encoders import first_token
 from methods import Array
 
 GPU_BYTES_PER_IMAGE = 48 << 20  # a generous guess at one image's activations, at 224 x 224
@@ -164,20 +165,39 @@ class ImageEncoder(nn.Module):
 
 
 @torch.no_grad()
-def with_norms_folded(original: Any, shape: tuple[int, ...]) -> Any:
-    """A copy for inference, in which convolutions do the work of the batch norms after them."""
-    folded, changed = copy.deepcopy(original).eval(), False
-    for parent in list(folded.modules()):
+def for_inference(original: Any, shape: tuple[int, ...]) -> Any:
+    """A copy that gives the same features with less work."""
+    plain, faster = copy.deepcopy(original).eval(), copy.deepcopy(original).eval()
+    if not (_fold_norms(faster) or _end_on_class_token(faster)):
+        return plain
+    # Both go by how layers are declared, which need not be how they run. So check the result.
+    image = torch.from_numpy(np.random.default_rng(0).standard_normal((1, 3, *shape[:2]), "f4"))
+    expected = plain(image)
+    try:
+        return faster if (faster(image) - expected).norm() <= 1e-3 * expected.norm() else plain
+    except RuntimeError:  # its shapes no longer fit
+        return plain
+
+
+def _fold_norms(network: Any) -> bool:
+    """Lets convolutions do the work of the batch norms after them."""
+    changed = False
+    for parent in list(network.modules()):
         for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
             adjacent = isinstance(conv, nn.Conv2d) and type(norm) is nn.BatchNorm2d
             if adjacent and conv.out_channels == norm.num_features:
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
                 changed = True
-    if not changed:
-        return folded
-    # Layers that are declared in a row need not run in a row, so check the result.
-    plain = copy.deepcopy(original).eval()
-    image = torch.from_numpy(np.random.default_rng(0).standard_normal((1, 3, *shape[:2]), "f4"))
-    expected = plain(image)
-    return folded if (folded(image) - expected).norm() <= 1e-3 * expected.norm() else plain
+    return changed
+
+
+def _end_on_class_token(network: nn.Module) -> bool:
+    """No other token is read after a transformer's last attention."""
+    if not getattr(network, "has_class_token", False):
+        return False
+    last = {name.rpartition(".")[2]: layer for name, layer in network.named_modules()}
+    after_attention = [last[name] for name in ("o_proj", "mlp") if name in last]
+    for layer in after_attention:
+        layer.register_forward_pre_hook(first_token)
+    return bool(after_attention)

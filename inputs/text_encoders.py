@@ -135,7 +135,7 @@ def buckets(lengths: Array) -> Array:
     return -(-lengths // step) * step
 
 
-def _first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def first_token(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(state[:, :1] for state in states)
 
 
@@ -157,7 +157,7 @@ class TextEncoder(nn.Module):
         self.takes_full_mask = layout is not None and config._attn_implementation == "sdpa"
         if layout and self.pooling == "first":  # no other token is read after the last attention
             after_attention = network.get_submodule(layout.format(config.num_hidden_layers - 1))
-            after_attention.register_forward_pre_hook(_first_token)
+            after_attention.register_forward_pre_hook(first_token)
 
     @property
     def fixed_shapes(self) -> bool:
