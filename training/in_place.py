@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from inputs.tensors import Inputs, Vectors
@@ -35,26 +34,26 @@ class Picked:
     """A batch whose examples are sums of `rows`, with `shares` (runs, examples, members)."""
 
     def __init__(self, inputs: Vectors, rows: Tensor, shares: Tensor) -> None:
-        self.values, self.rows, self.shares = inputs.values, rows.view(-1), shares
+        self.values, self.rows, self.shares = inputs.values, rows.view(-1), shares.unsqueeze(1)
         self.run_starts, self.run_of_row = _runs_as_bags(*rows.shape)
 
     def logits(self, weight: Tensor, bias: Tensor) -> Tensor:
         """(runs, 2, examples), up to a constant per example, which a softmax ignores."""
-        direction = weight.diff(dim=1)[:, 0]
+        first, second = weight.unbind(1)
         # This part of embedding_bag's gradient multiplies each row by the vector of its bag.
         products = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
-            direction, self.values, self.rows, self.run_starts, self.run_of_row, mode=0
+            second - first, self.values, self.rows, self.run_starts, self.run_of_row, 0
         )
-        margins = products.view_as(self.shares).mul_(self.shares).sum(2)
-        return torch.addcmul(bias, SIGNS, margins[:, None], value=0.5)
+        margins = products.view_as(self.shares).mul_(self.shares).sum(3)
+        return torch.addcmul(bias, SIGNS, margins, value=0.5)
 
     def gradient(self, error: Tensor) -> Tensor:
         """Of the weights, from that of the logits, in which the two classes are opposite."""
-        of_rows = (error[:, 1, :, None] * self.shares).view(-1)
-        sums = F.embedding_bag(
-            self.rows, self.values, self.run_starts, mode="sum", per_sample_weights=of_rows
+        of_rows = (error[:, 1:, :, None] * self.shares).view(-1)
+        sums, *_ = torch.embedding_bag(
+            self.values, self.rows, self.run_starts, per_sample_weights=of_rows
         )
-        return SIGNS * sums[:, None]
+        return SIGNS * sums.unsqueeze(1)
 
 
 @functools.cache
