@@ -15,7 +15,7 @@ from common.dataset import assemble
 from common.settings import Run, Settings
 from inputs.tensors import Images, Ragged, Tokens, Vectors, augment
 from methods import BOXES, STUDY, Streams, cutmix_masks, variant
-from models import Stack
+from models import Linear, Stack
 from reporting import published
 from training import evaluation
 from training.batches import BLOCK_EXAMPLES
@@ -137,6 +137,13 @@ def test_a_stack_equals_a_plain_loop_step_for_step(model, optimizer, mix, classe
 def test_long_vectors_of_two_classes_are_not_copied_into_batches(monkeypatch):
     save_npz(rows=4000, shape=(SHORTEST_VECTOR,))
     monkeypatch.setattr(Vectors, "take_mixed", None)
+    (result,) = run("--dataset data.npz --method lisa --steps 200")
+    assert scores(result)["test_average"] > 0.7
+
+
+def test_an_edited_linear_body_is_not_skipped(monkeypatch):
+    save_npz(rows=4000, shape=(SHORTEST_VECTOR,))
+    monkeypatch.setattr(Linear, "forward", lambda _, x: -x)
     (result,) = run("--dataset data.npz --method lisa --steps 200")
     assert scores(result)["test_average"] > 0.7
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from inputs.tensors import Inputs, Vectors
 from methods import Method
-from models import Architecture
+from models import Architecture, Initialiser
 
 SHORTEST_VECTOR = 256  # shorter ones are multiplied faster as a copy
 SIGNS = torch.tensor([[-1.0], [1.0]])  # of the two classes
@@ -21,13 +21,21 @@ SIGNS = torch.tensor([[-1.0], [1.0]])  # of the two classes
 
 def suits(architecture: Architecture, inputs: Inputs, classes: int, method: Method) -> bool:
     return (
-        architecture.name == "linear"
-        and classes == 2
+        classes == 2
         and method.objective == "cross_entropy"
         and isinstance(inputs, Vectors)
         and inputs.values.is_cpu
         and inputs.shape[0] >= SHORTEST_VECTOR
+        and _is_head_alone(architecture, inputs.shape)
     )
+
+
+def _is_head_alone(architecture: Architecture, shape: tuple[int, ...]) -> bool:
+    """Tried, and not told by the name, as the body is skipped and people edit bodies."""
+    if architecture.learns_features or not architecture.stacks:
+        return False
+    x = torch.linspace(-1e3, 1e3, 2 * shape[0]).view(1, 2, -1)
+    return torch.equal(architecture.body(shape, Initialiser([0]))(x.clone()), x)
 
 
 class Picked:
