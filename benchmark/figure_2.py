@@ -26,8 +26,11 @@ def side_by_side(comparison: Comparison) -> pd.DataFrame:
     return pd.DataFrame(rows, ["ours", "spread", "study"]).T
 
 
-def draw(scores: pd.DataFrame, path: Path) -> None:
-    legend = [canvas.key("here, over 9 seeds", OURS), canvas.key("the study's Figure 2", THEIRS)]
+def draw(scores: pd.DataFrame, seeds: int, path: Path) -> None:
+    legend = [
+        canvas.key(f"here, over {seeds} seeds", OURS),
+        canvas.key("the study's Figure 2", THEIRS),
+    ]
     size = 4.2, 2 * canvas.ROW * len(scores)
     figure, (axis,) = canvas.panels("", 1, size, list(scores.index), legend)
     rows = np.arange(len(scores))
@@ -45,7 +48,7 @@ def main(folder: str) -> None:
     comparisons = [question.first for question in loading.load(Path(folder))[0]]
     (linear,) = (one for one in comparisons if one.shared["model"] == "linear")
     scores = side_by_side(linear)
-    draw(scores, Path(folder, "report", "figure_2"))
+    draw(scores, len(linear.by_seed("erm")), Path(folder, "report", "figure_2"))
     print(scores.round(1).to_string())
     distance = (scores.ours - scores.study).abs().mean()
     print(f"Correlation {scores.ours.corr(scores.study):.3f}; mean distance {distance:.1f} points")

@@ -17,9 +17,14 @@ from methods import Array
 Scores = dict[str, Any]  # of one run on one split
 
 
+def selecting_score(select: str) -> str:
+    """The validation score that --select stands for."""
+    return "worst" if select == "worst" else "rows"
+
+
 def selection_score(scoring: Scoring, validation: Scores) -> tuple[float, float]:
     """What chooses a checkpoint. The mean over rows breaks ties."""
-    return validation["worst" if scoring.select == "worst" else "rows"], validation["rows"]
+    return validation[selecting_score(scoring.select)], validation["rows"]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import methods
 from common import files
 from common.dataset import Dataset, Scoring
 from common.errors import Refusal
-from common.metrics import Sets
+from common.metrics import Sets, selecting_score
 from common.options import given, pick
 from common.printing import mean_and_spread, plain_table
 from common.settings import Run, Settings
@@ -126,7 +126,7 @@ def scores(record: Record, evaluation: dict[str, Any] | None) -> dict[str, float
     if not evaluation or not evaluation["val"] or not evaluation["test"]:
         return dict.fromkeys(SCORES)
     id_split, id_key = record["data"]["id_score"] or ("", "")
-    selecting = "worst" if record["comparison"]["select"] == "worst" else "rows"
+    selecting = selecting_score(record["comparison"]["select"])
     return {
         "val": evaluation["val"][selecting],
         "id": (evaluation.get(id_split) or {}).get(id_key),

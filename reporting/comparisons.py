@@ -16,7 +16,7 @@ import methods
 from common import files, results
 from common.dataset import Scoring
 from common.forecast import divergence
-from common.metrics import Sets
+from common.metrics import Sets, selecting_score
 from common.options import pick
 from common.results import SCORES, TUNED_SCORES, Record
 from methods import CRITERIA, METHODS, RESAMPLING, Array, Method
@@ -115,7 +115,7 @@ class Comparison:
         """By split, method and whether it is tuned: see intervals.py."""
         runs = pd.concat(self.runs.values()).dropna(subset="val")
         records = [self.records[Path(name).stem] for name in runs.run]
-        selecting = "worst" if self.scoring.select == "worst" else "rows"
+        selecting = selecting_score(self.scoring.select)
         scored = {"val": ("val", selecting), "test": (self.target, self.scoring.target)}
         samples = {}
         for split, (column, score) in scored.items():
