@@ -21,7 +21,7 @@ from common.errors import Refusal
 from common.options import Options
 from common.results import scores_table
 from common.settings import Run
-from training import objectives, plan, sweep
+from training import in_place, objectives, plan, sweep
 from training.batches import Batches
 from training.checkpoints import Checkpoints, Trained
 from training.job import Job
@@ -38,10 +38,11 @@ def train(job: Job, runs: list[Run], progress: Callable[[int], Any]) -> Trained:
     optimizer = Optimizer(model, objective.weights, settings, [run.lr for run in runs])
     batches = Batches(job, samplers, seeds)
     checkpoints = Checkpoints(job, runs, model, [*objective.state, *optimizer.state])
+    backward = in_place.backward if batches.in_place else objective.backward  # the same gradient
 
     progress(checkpoints.resumed_at * len(runs))
     for step, batch in batches.after(checkpoints.resumed_at):  # draw anchors, pair, mix or keep
-        objective.backward(model, batch, step / settings.steps)
+        backward(model, batch, step / settings.steps)
         optimizer.step(step)
         objective.after_step(step, settings.steps)
         checkpoints.update(step)  # average the weights, validate, keep the best

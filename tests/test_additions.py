@@ -11,6 +11,9 @@ import pandas as pd
 import pytest
 from helpers import REPO, by_label, copy_of_repo, load, read_results, scores
 
+from common.source_code import fingerprint
+from training import objectives
+
 PAGE = (REPO / "docs/development.md").read_text()
 PAIRS, LOSS, MODEL, DATASET = re.findall(r"^python (train\.py .*)$", PAGE, re.MULTILINE)
 
@@ -122,3 +125,9 @@ print(*map(fingerprint, pieces))
         for folder in (REPO, "repo")
     )
     assert plain == extended and len(set(plain)) == len(plain)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the fingerprint is that of 3.11")
+def test_the_released_runs_of_plain_cross_entropy_stay_finished():
+    """Any edit of `Objective` renames nearly every run, so it needs a line in the changelog."""
+    assert fingerprint(objectives.definition("cross_entropy")) == "da6ac860"

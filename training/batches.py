@@ -54,7 +54,7 @@ class Batches:
         rows, labels, weights, groups, moves, boxes = drawn
         inputs, mix = self.inputs, self.method.mix
         if self.in_place and isinstance(inputs, Vectors):
-            return Batch(in_place.Picked(inputs, rows, weights), labels, weights.mT)
+            return Batch(in_place.Picked(inputs.values, rows), labels, weights.mT)
         mixes_features = mix == "manifold" or (mix is not None and isinstance(inputs, Tokens))
         mixes_inputs = mix is not None and not mixes_features
         if mixes_inputs and not isinstance(inputs, Images | Tokens):

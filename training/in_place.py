@@ -7,13 +7,15 @@ one pass over the rows, so the copy does not pay.
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from inputs.tensors import Inputs, Vectors
 from methods import Method
-from models import Architecture, Initialiser
+from models import Architecture, Initialiser, Stack
+from training.objectives import Batch
 
 SHORTEST_VECTOR = 256  # shorter ones are multiplied faster as a copy
 SIGNS = torch.tensor([[-1.0], [1.0]])  # of the two classes
@@ -38,30 +40,30 @@ def _is_head_alone(architecture: Architecture, shape: tuple[int, ...]) -> bool:
     return torch.equal(architecture.body(shape, Initialiser([0]))(x.clone()), x)
 
 
-class Picked:
-    """A batch whose examples are sums of `rows`, with `shares` (runs, examples, members)."""
+class Picked(NamedTuple):
+    """Stands for a batch's inputs."""
 
-    def __init__(self, inputs: Vectors, rows: Tensor, shares: Tensor) -> None:
-        self.values, self.rows, self.shares = inputs.values, rows.view(-1), shares.unsqueeze(1)
-        self.run_starts, self.run_of_row = _runs_as_bags(*rows.shape)
+    values: Tensor
+    rows: Tensor  # (runs, examples x members)
 
-    def logits(self, weight: Tensor, bias: Tensor) -> Tensor:
-        """(runs, 2, examples), up to a constant per example, which a softmax ignores."""
-        first, second = weight.unbind(1)
-        # This part of embedding_bag's gradient multiplies each row by the vector of its bag.
-        products = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
-            second - first, self.values, self.rows, self.run_starts, self.run_of_row, 0
-        )
-        margins = products.view_as(self.shares).mul_(self.shares).sum(3)
-        return torch.addcmul(bias, SIGNS, margins, value=0.5)
 
-    def gradient(self, error: Tensor) -> Tensor:
-        """Of the weights, from that of the logits, in which the two classes are opposite."""
-        of_rows = (error[:, 1:, :, None] * self.shares).view(-1)
-        sums, *_ = torch.embedding_bag(
-            self.values, self.rows, self.run_starts, per_sample_weights=of_rows
-        )
-        return SIGNS * sums.unsqueeze(1)
+def backward(model: Stack, batch: Batch, _: float) -> None:
+    """Logistic regression's gradient, which for two classes is that of `Objective.backward`."""
+    values, rows, shares = batch.x.values, batch.x.rows.view(-1), batch.weights
+    runs, members, examples = shares.shape
+    run_starts, run_of_row = _runs_as_bags(runs, members * examples)
+    first, second = model.weight.detach().unbind(1)
+    first_bias, second_bias = model.bias.detach().unbind(1)
+    # This part of embedding_bag's gradient multiplies each row by the vector of its bag.
+    products = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
+        second - first, values, rows, run_starts, run_of_row, 0
+    )
+    margins = (products.view(runs, examples, members).mT * shares).sum(1) + second_bias - first_bias
+    error = (margins.sigmoid() - (batch.labels * shares).sum(1)).unsqueeze(1) / examples
+    of_rows = (error * shares).mT.reshape(-1)
+    sums = torch.embedding_bag(values, rows, run_starts, per_sample_weights=of_rows)[0]
+    model.weight.grad = SIGNS * sums.unsqueeze(1)
+    model.bias.grad = SIGNS * error.sum(2, keepdim=True)
 
 
 @functools.cache

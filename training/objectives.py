@@ -14,7 +14,6 @@ from torch import Tensor
 from common.errors import Refusal
 from methods import LOSSES, Array, GroupIndex, Sampler
 from models import Initialiser, Stack, affine
-from training.in_place import Picked
 
 WARM_UP, FISH_WARM_UP = 0.1, 0.5  # fractions of the run over which a penalty phases in
 FISH_INNER_STEPS, CRITIC_WIDTH = 5, 64
@@ -44,28 +43,19 @@ class Objective:
 
     def backward(self, model: Stack, batch: Batch, done: float) -> None:
         """`done` is the fraction of the run that is over."""
-        weight, bias = model.weight.detach(), model.bias.detach()
-        if isinstance(batch.x, Picked):
-            error = _error(batch.x.logits(weight, bias), batch)
-            model.weight.grad, model.bias.grad = batch.x.gradient(error), error.sum(2, keepdim=True)
-            return
         features = model.features(batch.x)
         if batch.mixes_features:
             features = (features.unflatten(1, (-1, 2)) * batch.weights.mT[..., None]).sum(2)
         if self.loss:
             self.loss(features, model.logits(features), batch, done).sum().backward()
             return
-        x = features.detach()
-        error = _error(affine(weight, bias, x), batch)
+        # Cross-entropy's gradient is softmax minus label. Written out, it needs no autograd.
+        x, weight = features.detach(), model.weight.detach()
+        error = affine(weight, model.bias.detach(), x).softmax(1)
+        error.scatter_add_(1, batch.labels, -batch.weights).mul_(1 / error.shape[2])
         model.weight.grad, model.bias.grad = torch.bmm(error, x), error.sum(2, keepdim=True)
         if features.requires_grad:
             features.backward(torch.bmm(error.mT, weight))
-
-
-def _error(logits: Tensor, batch: Batch) -> Tensor:
-    """Cross-entropy's gradient is softmax minus label. Written out, it needs no autograd."""
-    error = logits.softmax(1).scatter_add_(1, batch.labels, -batch.weights)
-    return error.mul_(1 / error.shape[2])
 
 
 @dataclass(frozen=True)
