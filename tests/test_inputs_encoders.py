@@ -209,19 +209,25 @@ def test_an_image_model_keeps_its_own_preparation(toy_vit, size):
     assert_features_are_the_librarys(toy_vit, class_token, size)
 
 
-@pytest.mark.parametrize("mean_pooling, tokens", [(False, 1), (True, 17)])
-def test_the_last_layer_skips_only_tokens_that_are_not_read(toy_vit, mean_pooling, tokens):
+def test_a_model_that_pools_all_tokens_keeps_them_to_the_end(toy_vit):
     from transformers import BeitConfig, BeitModel
 
     sizes = {"image_size": 32, "patch_size": 8, "intermediate_size": 32, "initializer_range": 0.5}
-    BeitModel(BeitConfig(use_mean_pooling=mean_pooling, **sizes, **SMALL)).save_pretrained(toy_vit)
+    BeitModel(BeitConfig(use_mean_pooling=True, **sizes, **SMALL)).save_pretrained(toy_vit)
+    assert_features_are_the_librarys(toy_vit, own_pooler)
+
+
+def test_the_last_layer_of_dinov2_reads_only_the_class_token(toy_vit):
+    from transformers import Dinov2Config, Dinov2Model
+
+    Dinov2Model(Dinov2Config(image_size=32, patch_size=8, **SMALL)).save_pretrained(toy_vit)
     assert_features_are_the_librarys(toy_vit, own_pooler)
     settings = settings_of(hub.find(toy_vit, Path("pins")), normalise=encoders.BY_PROCESSOR)
     encoder, seen = encoders.load_frozen(settings, False, CPU), []
     *_, last = (layer for name, layer in encoder.named_modules() if name.endswith(".mlp"))
     last.register_forward_hook(lambda _, __, output: seen.append(output.shape[1]))
     encoder(torch.zeros(1, 2, 32, 32, 3))
-    assert seen == [tokens]
+    assert seen == [1]
 
 
 @pytest.mark.parametrize(
