@@ -167,10 +167,11 @@ class ImageEncoder(nn.Module):
 @torch.no_grad()
 def for_inference(original: Any, shape: tuple[int, ...]) -> Any:
     """A copy that gives the same features with less work."""
-    plain, faster = copy.deepcopy(original).eval(), copy.deepcopy(original).eval()
+    faster = copy.deepcopy(original).eval()
     if not (_fold_norms(faster) or _end_on_class_token(faster)):
-        return plain
+        return faster
     # Both go by how layers are declared, which need not be how they run. So check the result.
+    plain = copy.deepcopy(original).eval()
     image = torch.from_numpy(np.random.default_rng(0).standard_normal((1, 3, *shape[:2]), "f4"))
     expected = plain(image)
     try:
