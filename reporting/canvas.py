@@ -58,10 +58,8 @@ def _prefer_trimmed_font() -> None:
     if not path.exists():
         options = subset.Options(legacy_kern=True, name_IDs=["*"])
         options.drop_tables += ["GPOS", "GSUB", "MATH"]
-        trimmer, font = (
-            subset.Subsetter(options),
-            ttLib.TTFont(font_manager.findfont("DejaVu Sans")),
-        )
+        font = ttLib.TTFont(font_manager.findfont("DejaVu Sans"))
+        trimmer = subset.Subsetter(options)
         trimmer.populate(unicodes=CHARACTERS)
         trimmer.subset(font)
         with files.atomic(path) as scratch:

@@ -40,8 +40,7 @@ class Batches:
         self.index, self.method = samplers[0].index, samplers[0].method
         self.members = 2 if self.method.mix else 1
         self.sampled = np.zeros((len(seeds), len(self.index.sizes)), np.int64)
-        classes = job.dataset.trained_classes
-        self.in_place = in_place.suits(job.architecture, job.inputs, classes, self.method)
+        self.in_place = in_place.suits(job, self.method)
 
     def after(self, done: int) -> Iterator[tuple[int, Batch]]:
         """The numbered batches that follow step `done`."""

@@ -12,23 +12,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inputs.tensors import Inputs, Vectors
+from inputs.tensors import Vectors
 from methods import Method
 from models import Architecture, Initialiser, Stack
+from training.job import Job
 from training.objectives import Batch
 
 SHORTEST_VECTOR = 256  # shorter ones are multiplied faster as a copy
 SIGNS = torch.tensor([[-1.0], [1.0]])  # of the two classes
 
 
-def suits(architecture: Architecture, inputs: Inputs, classes: int, method: Method) -> bool:
+def suits(job: Job, method: Method) -> bool:
+    inputs = job.inputs
     return (
-        classes == 2
+        job.dataset.trained_classes == 2
         and method.objective == "cross_entropy"
         and isinstance(inputs, Vectors)
         and inputs.values.is_cpu
         and inputs.shape[0] >= SHORTEST_VECTOR
-        and _is_head_alone(architecture, inputs.shape)
+        and _is_head_alone(job.architecture, inputs.shape)
     )
 
 

@@ -214,8 +214,7 @@ def _train_all(worker: Worker, todo: list[Run], run: Bytes, grid_size: int) -> S
     def size(method: Method) -> int:
         if not architecture.stacks or (architecture.convolutional and on_cpu):
             return 1  # grouped convolutions are slow on a CPU
-        uncopied = in_place.suits(architecture, job.inputs, job.dataset.trained_classes, method)
-        touched = COPIES * run.model + (0 if uncopied else run.batch)
+        touched = COPIES * run.model + (0 if in_place.suits(job, method) else run.batch)
         return min(max(budget // touched, 1), LARGEST_STACK)
 
     stacks = pack(todo, size, workers)
